@@ -1,0 +1,1 @@
+"""The proxy and its process table. Nothing here imports MLX or transformers."""

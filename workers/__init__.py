@@ -1,0 +1,1 @@
+"""Worker processes, one model each. Nothing here imports the router."""

@@ -1,0 +1,37 @@
+"""The kinds of built-in worker. The router imports this, so it is standard library only."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind's module has two functions.
+
+    `warm(architecture)` is a generator that imports what a load will need, and yields between imports so that
+    a load can cut in. `serve(spec, host)` loads the model, listens, calls `host.ready()` and blocks.
+    """
+
+    module: str
+    routes: tuple[str, ...]
+    max_concurrency: int
+    extra: str | None = None  # the optional install that it needs
+    faster_in_float32: bool = False  # on Linux CPU with OpenBLAS
+
+
+KINDS = {
+    "stt": Kind(
+        "workers.audio.stt",
+        ("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/transcriptions/realtime", "/v1/realtime"),
+        max_concurrency=2,
+        faster_in_float32=True,
+    ),
+    "tts": Kind("workers.audio.tts", ("/v1/audio/speech",), max_concurrency=2),
+    "separation": Kind("workers.audio.separation", ("/v1/audio/separations",), max_concurrency=2),
+    "chat": Kind("workers.chat", ("/v1/chat/completions", "/v1/completions"), max_concurrency=32),
+    "vlm": Kind("workers.vlm", ("/v1/chat/completions", "/v1/responses", "/v1/messages"), 8, extra="vlm"),
+    "embedding": Kind("workers.vlm", ("/v1/embeddings",), max_concurrency=8, extra="vlm"),
+    "rerank": Kind("workers.vlm", ("/v1/rerank",), max_concurrency=8, extra="vlm"),
+}
+
+# The import that shows an extra is installed.
+EXTRA_MODULES = {"vlm": "mlx_vlm"}

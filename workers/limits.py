@@ -1,0 +1,42 @@
+"""MLX's memory limits, set once and held against upstream code that assumes it owns the machine."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+
+CACHE_LIMIT_BYTES = 128 * 2**20
+
+_ceilings = {"set_cache_limit": CACHE_LIMIT_BYTES, "set_wired_limit": 0}
+
+
+def install() -> None:
+    """Cap MLX's setters. Call it before any upstream import, which might keep a reference to the real ones."""
+    for name in _ceilings:
+        capped = _capped(name, getattr(mx, name))
+        setattr(mx, name, capped)
+        if hasattr(mx.metal, name):
+            setattr(mx.metal, name, capped)
+    mx.set_cache_limit(CACHE_LIMIT_BYTES)
+
+
+def _capped(name: str, setter: Callable[[int], int]) -> Callable[[int], int]:
+    return lambda limit: setter(min(limit, _ceilings[name]))
+
+
+def working_set_bytes() -> int | None:
+    """What the GPU can use, where there is one."""
+    if not mx.metal.is_available():
+        return None
+    return int(mx.device_info()["max_recommended_working_set_size"])
+
+
+def wire(limit_bytes: int) -> None:
+    # Metal refuses a wired limit above its working set.
+    _ceilings["set_wired_limit"] = min(limit_bytes, working_set_bytes() or 0)
+    mx.set_wired_limit(limit_bytes)
+
+
+def release() -> None:
+    """Unwire and free what MLX holds. On macOS, memory still wired when a process dies may stay lost."""
+    wire(0)
+    mx.clear_cache()
