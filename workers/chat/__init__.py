@@ -1,0 +1,19 @@
+"""The `chat` worker: mlx-lm's batching, prompt cache and tool parsing, behind OpenAI's two completion routes."""
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from workers.host import Host
+from workers.protocol import LoadSpec
+
+
+def warm(architecture: str | None) -> Iterator[object]:
+    yield import_module("workers.chat.api")
+
+
+def serve(spec: LoadSpec, host: Host) -> None:
+    from workers.chat.api import ChatApi
+    from workers.chat.upstream import Engine
+    from workers.text.server import listen
+
+    listen(ChatApi(Engine(spec, host)).answer, spec, host)
