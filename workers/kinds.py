@@ -28,7 +28,18 @@ KINDS = {
     "tts": Kind("workers.audio.tts", ("/v1/audio/speech",), max_concurrency=2),
     "separation": Kind("workers.audio.separation", ("/v1/audio/separations",), max_concurrency=2),
     "chat": Kind("workers.chat", ("/v1/chat/completions", "/v1/completions"), max_concurrency=32),
-    "vlm": Kind("workers.vlm", ("/v1/chat/completions", "/v1/responses", "/v1/messages"), 8, extra="vlm"),
+    "vlm": Kind(
+        "workers.vlm",
+        (
+            "/v1/chat/completions",
+            "/v1/responses",
+            "/v1/responses/input_tokens",
+            "/v1/messages",
+            "/v1/messages/count_tokens",
+        ),
+        max_concurrency=8,
+        extra="vlm",
+    ),
     "embedding": Kind("workers.vlm", ("/v1/embeddings",), max_concurrency=8, extra="vlm"),
     "rerank": Kind("workers.vlm", ("/v1/rerank",), max_concurrency=8, extra="vlm"),
 }

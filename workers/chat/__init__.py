@@ -5,10 +5,15 @@ from importlib import import_module
 
 from workers.host import Host
 from workers.protocol import LoadSpec
+from workers.text import huggingface
 
 
 def warm(architecture: str | None) -> Iterator[object]:
-    yield import_module("workers.chat.api")
+    yield from huggingface.warm(architecture)
+    for name in ("mlx_lm.server", "workers.text.server", "workers.chat.api"):
+        yield import_module(name)
+    if architecture is not None:
+        yield import_module("workers.chat.upstream").import_architecture(architecture)
 
 
 def serve(spec: LoadSpec, host: Host) -> None:

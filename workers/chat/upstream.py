@@ -10,12 +10,12 @@ import threading
 import traceback
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
-from mlx_lm import server
+from mlx_lm import server, utils
 from mlx_lm.models.cache import LRUPromptCache
 
 from workers.chat.request import ChatOptions, ChatRequest, TextRequest
@@ -25,13 +25,17 @@ from workers.protocol import LoadSpec
 from workers.text import checkpoint
 from workers.text.errors import ApiError, too_long, unsupported
 from workers.text.fields import read_options
-
-MIN_PROMPT_CACHE_BYTES = 256 * 2**20
+from workers.text.huggingface import govern_remote_code
 
 _PENALTY_PARTS = ("penalty", "context_size")
 
 # mlx-lm's name for the model that it was started with. No name from a request ever reaches it.
 _ONLY_MODEL = server.ModelDescription(model="default_model", draft="default_model", adapter=None)
+
+
+def import_architecture(architecture: str) -> None:
+    with suppress(ValueError):  # the load will say that it is unknown, unless the model brings its own code
+        utils._get_classes({"model_type": architecture})
 
 
 @dataclass(frozen=True)
@@ -140,7 +144,9 @@ class Engine(server.ResponseGenerator):  # type: ignore[misc]
         self._config = checkpoint.text_config(spec.path)
         self.context_tokens = self.options.context_length or checkpoint.context_tokens(self._config)
         self._loaded: Future[None] = Future()
-        super().__init__(server.ModelProvider(self._flags()), _PromptCache(self.options.prompt_cache_size))
+        govern_remote_code(spec.trust_remote_code, self._config)
+        cache_bytes = checkpoint.prompt_cache_bytes(spec.path, self.options.prompt_cache_bytes)
+        super().__init__(server.ModelProvider(self._flags()), _PromptCache(self.options.prompt_cache_size, cache_bytes))
         self._loaded.result()
         host.on_stop(self._end)
 
@@ -166,8 +172,7 @@ class Engine(server.ResponseGenerator):  # type: ignore[misc]
             "trust_remote_code": self._spec.trust_remote_code,
             "pipeline": False,
             "use_default_chat_template": False,
-            # Progress is reported, and a departed client noticed, only between steps, which on a CPU must be short.
-            "prefill_step_size": options.prefill_step_size or (2048 if mx.metal.is_available() else 128),
+            "prefill_step_size": checkpoint.prefill_step_tokens(options.prefill_step_size),
             # Given this, mlx-lm takes running requests out of the same allowance. The cache keeps its own bound.
             "prompt_cache_bytes": None,
         }
@@ -229,13 +234,9 @@ class Engine(server.ResponseGenerator):  # type: ignore[misc]
         if self._spec.float32:
             for model in models:
                 widen(model)
-        weights = [array for model in models for _, array in tree_flatten(model.parameters())]
-        mx.eval(weights)
+        mx.eval([model.parameters() for model in models])
         self.tokenizer = provider.tokenizer
         self.vocabulary_size: int = self._config.get("vocab_size") or len(self.tokenizer)
-        limit_bytes = self.options.prompt_cache_bytes
-        automatic_bytes = max(MIN_PROMPT_CACHE_BYTES, sum(array.nbytes for array in weights) // 2)
-        self.prompt_cache.max_bytes = automatic_bytes if limit_bytes is None else limit_bytes
 
     def _next_request(self, timeout: float | None = None) -> Any:
         while (request := super()._next_request(timeout)) is not None and request[0].unwanted:

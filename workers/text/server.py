@@ -1,6 +1,7 @@
 """The HTTP server on a text worker's socket. It keeps connections alive and cancels a call whose client has left."""
 
 import asyncio
+import gc
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -61,6 +62,9 @@ def listen(backend: Backend, spec: LoadSpec, host: Host) -> None:
             handle, handler_cancellation=True, access_log=None, keepalive_timeout=IDLE_CONNECTION_SECONDS
         )
         listener = await asyncio.get_running_loop().create_unix_server(server, spec.socket_path, backlog=1024)
+        # What the load made lives on, and mlx-vlm runs a full collection after each answer.
+        gc.collect()
+        gc.freeze()
         host.ready()
         await listener.serve_forever()
 
