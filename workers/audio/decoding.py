@@ -1,0 +1,158 @@
+"""Turning a client's audio, in any container, into mono 16-bit samples on disk."""
+
+import asyncio
+import threading
+import wave
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import IO
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.audio.errors import ApiError
+
+Samples = NDArray[np.float32]
+
+MIN_RATE, MAX_RATE = 1_000, 768_000
+
+# FFmpeg also reads playlists and concat scripts, which open whatever files and URLs they name. None is listed here,
+# and with no protocol allowed, nothing but the file in hand can be opened.
+_DEMUXERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,amr,asf,au,avi,mpeg,mpegts"
+_SAFE_INPUT = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+_HINT = "Send wav, mp3, flac, ogg, m4a, mp4 or webm."
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A WAV file that this worker wrote, so model code may safely be given its path."""
+
+    path: Path
+    rate: int
+    length: int  # in samples
+
+    @property
+    def seconds(self) -> float:
+        return self.length / self.rate
+
+    def read(self, start: int, count: int) -> Samples:
+        with wave.open(str(self.path)) as file:
+            file.setpos(start)
+            return from_pcm(file.readframes(count))
+
+
+def from_pcm(pcm: bytes) -> Samples:
+    return np.frombuffer(pcm, "<i2").astype(np.float32) / np.float32(32768)
+
+
+@contextmanager
+def scratch_wav(folder: Path) -> Iterator[Path]:
+    with NamedTemporaryFile(dir=folder, prefix="audio-", suffix=".wav") as file:
+        yield Path(file.name)
+
+
+def write_wav(target: IO[bytes], pcm: bytes, rate: int) -> None:
+    with _wav_writer(target, rate) as output:
+        output.writeframes(pcm)
+
+
+@contextmanager
+def recorded(pcm: bytes, rate: int, folder: Path) -> Iterator[Recording]:
+    with scratch_wav(folder) as path:
+        with path.open("wb") as file:
+            write_wav(file, pcm, rate)
+        yield Recording(path, rate, len(pcm) // 2)
+
+
+async def decode(
+    source: IO[bytes], target: Path, rate: int, max_seconds: float, progress: Callable[[], None]
+) -> Recording:
+    """Decode `source` into the existing file `target`, off the event loop. Cancelling it stops the work."""
+    cancelled = threading.Event()
+
+    def work() -> Recording:
+        # Opened without creating it: if the request has ended by now, the file must stay deleted.
+        with target.open("r+b") as file, _wav_writer(file, rate) as output:
+            for pcm in _resampled(_frames(source, max_seconds), rate):
+                if cancelled.is_set():
+                    break
+                output.writeframesraw(pcm)
+                progress()
+            if not output.getnframes():
+                raise ApiError(f"The file holds no audio. {_HINT}", "invalid_audio")
+            return Recording(target, rate, output.getnframes())
+
+    try:
+        return await asyncio.to_thread(work)
+    except av.FFmpegError:
+        raise ApiError(f"The file could not be decoded as audio. {_HINT}", "invalid_audio") from None
+    finally:
+        cancelled.set()
+
+
+def _wav_writer(target: IO[bytes], rate: int) -> wave.Wave_write:
+    output = wave.Wave_write(target)
+    output.setparams((1, 2, rate, 0, "NONE", ""))
+    return output
+
+
+def _frames(source: IO[bytes], max_seconds: float) -> Iterator[av.AudioFrame]:
+    with av.open(_Unnamed(source), "r", container_options=_SAFE_INPUT, metadata_errors="ignore") as container:
+        if not container.streams.audio:
+            return
+        seconds = 0.0
+        for packet in container.demux(container.streams.audio[0]):
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                continue  # players skip a damaged packet too, and a recording that was cut off ends with one
+            for frame in frames:
+                if not MIN_RATE <= frame.sample_rate <= MAX_RATE:
+                    raise ApiError(f"The sample rate must be from {MIN_RATE} to {MAX_RATE} Hz.", "invalid_audio")
+                # Counted as it is decoded: a header can lie, and hours of silence compress to almost nothing.
+                if (seconds := seconds + frame.samples / frame.sample_rate) > max_seconds:
+                    message = f"The audio is over {max_seconds:g} seconds long. Send it in shorter parts."
+                    raise ApiError(message, "audio_too_long", 413)
+                yield frame
+
+
+class _Unnamed:
+    """A file without its name, so that FFmpeg judges it by content alone."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.tell = file.read, file.tell
+        self._file = file
+
+    def seek(self, offset: int, whence: int) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, OverflowError):
+            return -1  # a damaged header can point anywhere
+
+
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[bytes]:
+    resampler, shape = Resampler(rate), None
+    for frame in frames:
+        # Joined recordings can change rate or channels midway, which one resampler doesn't accept.
+        if shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):
+            yield resampler.convert(None)
+            resampler = Resampler(rate)
+        yield resampler.convert(frame)
+    yield resampler.convert(None)
+
+
+class Resampler:
+    """Converts one continuous stream to mono 16-bit samples at `rate`."""
+
+    def __init__(self, rate: int) -> None:
+        self._resampler = av.AudioResampler("s16", "mono", rate)
+
+    def convert(self, frame: av.AudioFrame | None) -> bytes:
+        """None ends the stream, and gives the samples that the filter still holds."""
+        if frame is not None:
+            frame.pts = None
+        return b"".join(converted.to_ndarray().tobytes() for converted in self._resampler.resample(frame))

@@ -1,0 +1,121 @@
+"""Text to the phonemes that Kokoro reads: with misaki, which it was trained on, or else with eSpeak alone.
+
+misaki can't be installed on Python 3.13 or later. It also wants a spaCy tagger that is in no package index, and left
+to itself runs pip for it in the middle of a request.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from workers.audio.errors import ApiError
+
+INSTALL_STEP = "pip install 'mlx-swap[kokoro]'"
+TAGGER = "en_core_web_sm"
+
+# Kokoro's letter for each language, and eSpeak's name for it.
+LANGUAGES = {
+    "a": "en-us",
+    "b": "en-gb",
+    "e": "es",
+    "f": "fr-fr",
+    "h": "hi",
+    "i": "it",
+    "p": "pt-br",
+    "j": "ja",
+    "z": "zh",
+}
+_LETTERS = {name: letter for letter, name in LANGUAGES.items()} | {"en": "a", "fr": "f", "pt": "p"}
+
+# The parts of speech that misaki needs to read these tokens right, in Penn Treebank's notation.
+_TAGS = {
+    **dict.fromkeys(".!?", "."),
+    **dict.fromkeys([":", ";", "-", "--", "—", "\u2013", "...", "…"], ":"),
+    **dict.fromkeys("$£€", "$"),
+    **dict.fromkeys(["a", "A"], "DT"),
+    **dict.fromkeys(["in", "In", "vs", "vs."], "IN"),
+    ",": ",",
+    "(": "-LRB-",
+    ")": "-RRB-",
+    "“": "``",
+    "”": "''",
+    "I": "PRP",
+}
+
+
+def check_installed() -> None:
+    if not all(map(importlib.util.find_spec, ["phonemizer", "espeakng_loader"])):
+        raise ImportError(f"Kokoro needs a phonemizer. Install it with: {INSTALL_STEP}")
+
+
+def imports() -> list[str]:
+    """The installed modules that the first English request would import."""
+    modules = [name for name in ("phonemizer", "espeakng_loader") if importlib.util.find_spec(name)]
+    return [*modules, "spacy", "spacy.lang.en", "misaki.en", "misaki.espeak"] if _has_misaki() else modules
+
+
+def phonemizer_for(language: str) -> Callable[[str], str]:
+    letter = _LETTERS.get(language.lower(), language.lower())
+    if letter not in LANGUAGES:
+        raise ApiError(f"Kokoro has no `lang_code` {language[:50]!r}. Use one of: {', '.join(LANGUAGES)}.")
+    return _phonemizer(letter)
+
+
+def _has_misaki() -> bool:
+    return all(map(importlib.util.find_spec, ["misaki", "spacy", "num2words", "phonemizer", "espeakng_loader"]))
+
+
+@cache
+def _phonemizer(letter: str) -> Callable[[str], str]:
+    name = LANGUAGES[letter]
+    if letter in "jz":
+        try:
+            g2p = getattr(importlib.import_module(f"misaki.{name}"), f"{name.upper()}G2P")()
+        except ImportError:
+            message = f"This language needs more of misaki. Install it with: pip install 'misaki[{name}]'"
+            raise ApiError(message, "missing_dependency") from None
+    elif not _has_misaki():
+        return _espeak(name)
+    elif letter in "ab":
+        g2p = _english(british=letter == "b")
+    else:
+        g2p = importlib.import_module("misaki.espeak").EspeakG2P(name)
+    return lambda text: str(g2p(text)[0] or "")
+
+
+def _espeak(language: str) -> Callable[[str], str]:
+    loader, backends = importlib.import_module("espeakng_loader"), importlib.import_module("phonemizer.backend")
+    wrapper = importlib.import_module("phonemizer.backend.espeak.wrapper").EspeakWrapper
+    wrapper.set_library(loader.get_library_path())
+    wrapper.set_data_path(loader.get_data_path())
+    backend = backends.EspeakBackend(
+        language, preserve_punctuation=True, with_stress=True, language_switch="remove-flags"
+    )
+    return lambda text: " ".join(backend.phonemize([text])).strip()
+
+
+def _english(british: bool) -> Any:
+    spacy, en, espeak = map(importlib.import_module, ["spacy", "misaki.en", "misaki.espeak"])
+    fallback = espeak.EspeakFallback(british=british)
+    if spacy.util.is_package(TAGGER):
+        return en.G2P(british=british, fallback=fallback, unk="")
+    # The constructor is what would run pip.
+    g2p = object.__new__(en.G2P)
+    tokenize = spacy.blank("en")
+    vars(g2p).update(version=None, british=british, lexicon=en.Lexicon(british), fallback=fallback, unk="")
+    g2p.nlp = lambda text: _tagged(tokenize(text))
+    return g2p
+
+
+def _tagged(tokens: Any) -> Any:
+    """Tag by rule. Without a tagger, a word such as "record" always gets its most common reading."""
+    for token in tokens:
+        if token.text == '"':
+            token.tag_ = "``" if token.i == 0 or token.nbor(-1).whitespace_ else "''"
+        elif token.text == "-" and not token.whitespace_:
+            token.tag_ = "HYPH"
+        else:
+            token.tag_ = _TAGS.get(token.text, "CD" if token.like_num else "XX")
+    return tokens
