@@ -1,0 +1,39 @@
+"""The error that a client sees."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, retry_after_seconds: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.retry_after_seconds = retry_after_seconds
+        self.server_timing: str | None = None
+
+    def body(self) -> dict[str, Any]:
+        fallback = "server_error" if self.status >= 500 else "invalid_request_error"
+        # A client's lone surrogate, quoted back in a message, would not encode.
+        message = self.message.encode(errors="replace").decode()
+        return {"error": {"message": message, "type": _TYPES.get(self.status, fallback), "code": self.code}}
+
+    def headers(self) -> dict[str, str]:
+        headers = {"Server-Timing": self.server_timing} if self.server_timing else {}
+        if self.status in (429, 503):
+            headers["Retry-After"] = str(max(1, math.ceil(self.retry_after_seconds or 1)))
+        elif self.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        return headers
+
+
+def did_you_mean(name: str, known: Iterable[str], most: int = 1) -> str:
+    """A sentence with the nearest known names and a space before it, or nothing."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    near = difflib.get_close_matches(name.casefold()[:200], folded, n=most, cutoff=0.55)
+    return f" Did you mean {' or '.join(repr(folded[match]) for match in near)}?" if near else ""
