@@ -1,0 +1,86 @@
+"""Weight files on disk."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SUFFIXES = (".safetensors", ".npz", ".gguf", ".pth", ".pt", ".bin", ".onnx")
+_LARGEST_HEADER_BYTES = 100 * 10**6
+_DEEPEST_FOLDER = 2
+
+
+@dataclass(frozen=True)
+class Weights:
+    size_bytes: int = 0
+    half_precision_bytes: int = 0  # the part that float32 would double
+    stamp: tuple[tuple[str, int, int], ...] = ()  # changes when a file does
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error})") from error
+    return data if isinstance(data, dict) else {}
+
+
+def in_folder(folder: Path) -> list[Path]:
+    """Files of the one format that a loader would prefer, since repos often hold the same weights in several."""
+    files = sorted(_walk(folder, _DEEPEST_FOLDER))
+    for suffix in SUFFIXES:
+        if chosen := [path for path in files if path.suffix == suffix]:
+            has_standard = any(path.name.startswith("model") for path in chosen)
+            return [path for path in chosen if not (has_standard and path.name.startswith("consolidated"))]
+    return []
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            if entry.is_file():
+                yield Path(entry.path)
+            elif depth and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
+                yield from _walk(Path(entry.path), depth - 1)
+
+
+def missing_shards(folder: Path) -> list[str]:
+    """Judged by the shards' own names: converted models often keep the index of the model they came from."""
+    return [shard.name for path in in_folder(folder) for shard in shards_of(path) if not shard.exists()]
+
+
+def shards_of(path: Path) -> list[Path]:
+    match = re.fullmatch(r"(.+-)(\d{1,6})(-of-(\d{1,6})\.\w+)", path.name)
+    if not match or int(match[4]) > 1000:
+        return [path]
+    names = [f"{match[1]}{number:0{len(match[2])}}{match[3]}" for number in range(int(match[4]) + 1)]
+    counts_from_zero = path.with_name(names[0]).exists()
+    return [path.with_name(name) for name in (names[:-1] if counts_from_zero else names[1:])]
+
+
+def weigh(files: Iterable[Path]) -> Weights:
+    stats = {path: path.stat() for path in files}
+    return Weights(
+        size_bytes=sum(stat.st_size for stat in stats.values()),
+        half_precision_bytes=sum(_half_precision_bytes(path, stat.st_size) for path, stat in stats.items()),
+        stamp=tuple((str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()),
+    )
+
+
+def _half_precision_bytes(path: Path, size_bytes: int) -> int:
+    if path.suffix != ".safetensors":
+        return size_bytes
+    try:
+        with path.open("rb") as file:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER_BYTES)))
+        return sum(2 * math.prod(each["shape"]) for each in header.values() if each.get("dtype") in ("F16", "BF16"))
+    except (ValueError, AttributeError, KeyError, TypeError):
+        return size_bytes  # a damaged file is the loader's to report

@@ -1,0 +1,100 @@
+"""Precedence: flag, `MLX_SWAP_*`, `MLX_AUDIO_*`, file, default."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from router.config import checks, document, variables
+from router.config.problems import ConfigError, Problem
+from router.config.resolved import Config
+from router.config.schema import Entry, Settings
+from router.errors import did_you_mean
+
+_MLX_AUDIO = {
+    "max_resident_models": "MLX_AUDIO_MAX_RESIDENT_MODELS",
+    "idle_ttl": "MLX_AUDIO_MODEL_IDLE_TTL_SECONDS",
+    "allowed_origins": "MLX_AUDIO_ALLOWED_ORIGINS",
+}
+_FLAGS = {"idle_ttl": "--model-idle-ttl-seconds"}
+_LISTS = ("allow_unlisted", "allow_paths", "api_keys", "admin_keys", "allowed_origins", "allowed_hosts")
+_PLAIN_WORDS = {
+    "model_type": "expected `key: value` lines here, indented under it",
+    "dict_type": "expected `key: value` lines here, indented under it",
+    "tuple_type": "expected a list",
+    "string_type": "expected text",
+    "bool_parsing": "expected true or false",
+    "int_parsing": "expected a whole number",
+}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where the configuration comes from. A reload reads the same sources again."""
+
+    path: Path | None = None
+    flags: Mapping[str, str | None] = field(default_factory=dict)  # by registry key
+    environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    no_auth: bool = False
+
+
+def load(sources: Sources) -> Config:
+    source = document.read(sources.path) if sources.path else document.Document()
+    problems: list[Problem] = []
+    origins: dict[str | int, str] = {}
+    overrides = {}
+    for key, origin, text in _overrides(sources):
+        origins[key], overrides[key] = origin, _parse_override(key, text)
+    written = {key: value for key, value in source.data.items() if key not in overrides}
+    data = variables.expand(written, sources.environ, problems) | overrides
+    # A blank list of keys is more likely a slip, or half a save, than a wish to let everyone in.
+    blank = [key for key in ("api_keys", "admin_keys") if data.get(key, ()) is None]
+    problems += [Problem((key,), "no key is given. For none, remove this line or write []") for key in blank]
+    if not problems:
+        try:
+            config = Config(Settings.model_validate(data), sources.path)
+        except ValidationError as error:
+            problems += map(_explain, error.errors())
+        else:
+            problems += checks.check(config.settings)
+            if not (config.on_loopback or config.settings.api_keys or config.settings.admin_keys or sources.no_auth):
+                message = f"anyone who can reach {config.settings.host} could use this router"
+                problems.append(Problem(("host",), f"{message}. Set api_keys, or pass --no-auth"))
+            if not problems:
+                return config
+    lines = (each.describe(origins.get(each.key[0]) or source.place(each.key)) for each in problems)
+    raise ConfigError("\n".join(lines))
+
+
+def _overrides(sources: Sources) -> Iterator[tuple[str, str, str]]:
+    """Each key that is set outside the file, with its origin and text. A later one wins."""
+    names = [*_MLX_AUDIO.items(), *((key, f"MLX_SWAP_{key.upper()}") for key in Settings.model_fields)]
+    for key, variable in names:
+        if key != "models" and (text := sources.environ.get(variable, "").strip()):
+            yield key, variable, text
+    for key, value in sources.flags.items():
+        if value is not None:
+            yield key, _FLAGS.get(key, "--" + key.replace("_", "-")), value
+
+
+def _parse_override(key: str, text: str) -> Any:
+    items = [item.strip() for item in text.split(",") if item.strip()]
+    if key == "default_models":
+        return dict(item.partition("=")[::2] for item in items)
+    return items if key in _LISTS else text
+
+
+def _explain(error: ErrorDetails) -> Problem:
+    key = tuple(part for part in error["loc"] if part != "[key]")
+    if error["type"] == "extra_forbidden":
+        in_entry = len(key) > 1
+        here, elsewhere = (Entry, Settings) if in_entry else (Settings, Entry)
+        if key[-1] in elsewhere.model_fields:
+            return Problem(key, f"this key belongs {'at the top of the file' if in_entry else 'under a model'}")
+        return Problem(key, f"unknown key.{did_you_mean(str(key[-1]), here.model_fields)}")
+    message = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
+    return Problem(key, message.replace("Input should be", "must be"))

@@ -1,0 +1,112 @@
+"""The configuration in force, with inherited keys filled in and paths made absolute."""
+
+import hashlib
+import ipaddress
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from router.config.schema import Entry, Settings, Tuning
+
+HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+RESTART_KEYS = ("host", "port")
+
+# A change to any other key of an entry takes effect without a new process.
+_LAUNCH_KEYS = {"model", "command", "url", "kind", "revision", "env", "options", "trust_remote_code"}
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def absolute(path: str, base: Path) -> Path:
+    return (base / Path(path).expanduser()).resolve()
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    entry: Entry  # with the file's top-level tuning wherever the entry has none
+    base: Path  # what relative paths start from, and the worker's working directory
+    folder: Path | None  # for a built-in model that isn't a hub id
+    allow_paths: tuple[str, ...] | None
+    allow_remote_media: bool
+    stalls_before_first_byte: bool
+    listed: bool
+
+    @property
+    def builtin(self) -> bool:
+        return self.entry.model is not None
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes when another model, or the same one with other settings, would be loaded."""
+        return digest(self.entry.model_dump(include=_LAUNCH_KEYS), self.base if self.entry.command else self.folder)
+
+    @cached_property
+    def revision(self) -> str:
+        """Changes when a running worker no longer matches its entry."""
+        granted = (self.allow_paths, self.allow_remote_media, self.entry.wire_memory) if self.builtin else None
+        return digest(self.identity, granted)
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    path: Path | None = None
+
+    @cached_property
+    def base(self) -> Path:
+        return self.path.absolute().parent if self.path else Path.cwd()
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        return {name: self.model(name, entry) for name, entry in self.settings.models.items()}
+
+    @cached_property
+    def on_loopback(self) -> bool:
+        return is_loopback(self.settings.host)
+
+    @cached_property
+    def allow_unlisted(self) -> tuple[str, ...]:
+        """Globs. Those of folders are absolute, which no hub id is."""
+        if self.settings.allow_unlisted is None:
+            return ("*",) if self._trusts_clients else ()
+        globs = self.settings.allow_unlisted
+        return tuple(str(absolute(glob, self.base)) if glob.startswith(("/", "~", ".")) else glob for glob in globs)
+
+    @cached_property
+    def allow_paths(self) -> tuple[str, ...] | None:
+        if self.settings.allow_paths is None:
+            return None if self._trusts_clients else ()
+        return tuple(str(absolute(glob, self.base)) for glob in self.settings.allow_paths)
+
+    @property
+    def _trusts_clients(self) -> bool:
+        return self.path is None and self.on_loopback
+
+    def model(self, name: str, entry: Entry, *, listed: bool = True) -> Model:
+        own = entry.model_fields_set
+        inherited = {key: getattr(self.settings, key) for key in Tuning.model_fields if key not in own}
+        source = entry.model
+        is_folder = source and (not HUB_ID.fullmatch(source) or (self.base / source).is_dir())
+        return Model(
+            name=name,
+            entry=entry.model_copy(update=inherited),
+            base=self.base,
+            folder=absolute(source, self.base) if source and is_folder else None,
+            allow_paths=self.allow_paths,
+            allow_remote_media=self.settings.allow_remote_media,
+            stalls_before_first_byte=source is not None or "stall_timeout" in own,
+            listed=listed,
+        )

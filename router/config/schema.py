@@ -1,0 +1,164 @@
+"""Every key of the registry. The JSON Schema in config/ is generated from these classes."""
+
+import math
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, WithJsonSchema, model_validator
+
+from router.config.values import Budget, Duration, DurationOrAuto, Size, SizeOrOff, Timeout, Words, one_of
+from router.scheduler.policies import POLICIES
+from workers.kinds import KINDS
+
+Kind = Annotated[str, one_of(*KINDS)]
+
+
+def _aliases(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: defaults or {} for name, defaults in value.items()}
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("expected a list of names, or a mapping from each name to its request defaults")
+    return {name: {} for name in names}
+
+
+Aliases = Annotated[
+    dict[str, dict[str, Any]],
+    BeforeValidator(_aliases),
+    WithJsonSchema({"type": ["array", "object", "string"], "additionalProperties": {"type": ["object", "null"]}}),
+]
+Environment = Annotated[dict[str, str], WithJsonSchema({"type": "object"})]
+
+
+class Tuning(BaseModel):
+    """Keys that stand at the top of the file, for every model, or in one model's entry."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    idle_ttl: Timeout = math.inf
+    """Evict a worker after this long without a request. 0 is never."""
+    wire_memory: bool = True
+    """On Metal, let a built-in worker wire memory up to its own charge."""
+    max_concurrency: NonNegativeInt | None = None
+    """Requests that one model runs at once; the rest wait. 0 is no cap. The default depends on the kind."""
+    max_queue: NonNegativeInt = 1024
+    """Requests that may wait for one model; the rest get 429."""
+    queue_timeout: Timeout = 600.0
+    """How long a request may wait for room. Default 10m."""
+    load_timeout: Timeout = 300.0
+    """How long a worker may take to start, not counting the download. Default 5m."""
+    stall_timeout: Timeout = 600.0
+    """How long a request may go without progress. Default 10m."""
+    drain_timeout: Timeout = math.inf
+    """How long running requests may hold up an eviction. Default off."""
+    stop_timeout: DurationOrAuto = None
+    """From SIGTERM to SIGKILL. Default 10 s, and 1 s more for each GB."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class Entry(Tuning):
+    """One model. It has exactly one of `model`, `command` and `url`."""
+
+    model: str | None = None
+    """A Hugging Face id or a folder, run by a built-in worker."""
+    command: Words | None = None
+    """A server to run, as a string or a list, with ${PORT} where it should listen. There is no shell."""
+    url: str | None = None
+    """A server that is only forwarded to."""
+    kind: Kind | None = None
+    """Which built-in worker runs the model. Detected unless given."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    aliases: Aliases = {}
+    """Other names for the same worker: a list, or a mapping from each name to its request defaults."""
+    defaults: dict[str, Any] = {}
+    """Request fields to add where the client sends none."""
+    pinned: bool = False
+    """Loaded at start, never evicted, restarted if it dies."""
+    preload: bool = False
+    """Loaded at start if there is room, and evicted like any other."""
+    memory: Size | None = None
+    """What the worker is expected to need, in place of the learned or estimated size."""
+    memory_limit: SizeOrOff = math.inf
+    """A worker that grows past this is drained and replaced."""
+    env: Environment = {}
+    """Environment variables for the worker."""
+    options: dict[str, Any] = {}
+    """Settings for the built-in worker's backend."""
+    health_path: str = "/health"
+    """The route that answers 200 once a `command` is ready."""
+    upstream_model: str | None = None
+    """The model name to send to a `command` or `url` server, in place of the client's."""
+    api_key: str | None = Field(default=None, repr=False)
+    """The key to send to a `command` or `url` server."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        sources = [key for key in ("model", "command", "url") if getattr(self, key)]
+        if len(sources) != 1:
+            raise ValueError(f"needs exactly one of model, command and url, but has {' and '.join(sources) or 'none'}")
+        return self
+
+
+class Settings(Tuning):
+    """The mlx-swap registry."""
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on. Any but loopback needs api_keys, or --no-auth."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The port to listen on."""
+    max_resident_models: NonNegativeInt = 0
+    """The most models to hold at once. 0 is no cap."""
+    memory_budget: Budget = None
+    """The most memory for all workers together: a size, auto (75% of the machine) or off."""
+    memory_pressure_threshold: SizeOrOff = Field(default="95%", validate_default=True)
+    """System memory use above which idle workers are evicted, or off."""
+    eviction: Annotated[str, one_of(*POLICIES)] = "lru"
+    """How victims are chosen."""
+    fair_wait: DurationOrAuto = None
+    """How long a busy model may keep a waiting one out. auto is their two load times added, at least 2 s."""
+    shutdown_timeout: Duration = 30.0
+    """How long running requests may hold up a shutdown."""
+    shutdown_notice: Duration = 0.0
+    """How long to go on serving after a signal, with /health at 503, so that a load balancer can turn away."""
+    spare_workers: int = Field(default=1, ge=0, le=8)
+    """Workers that wait with their imports done."""
+    max_body_size: Size = 10**9
+    """The largest upload. JSON bodies stop at 64 MB."""
+    allow_unlisted: Words | None = None
+    """Globs of hub ids and folders that clients may name without an entry."""
+    allow_paths: Words | None = None
+    """Folders and globs of local files that a request's fields may name."""
+    allow_remote_media: bool = False
+    """Let a request's fields name URLs for the worker to fetch."""
+    api_keys: Words = Field(default=(), repr=False)
+    """Keys that clients must send."""
+    admin_keys: Words = Field(default=(), repr=False)
+    """With these set, only they may load, unload, reload and read logs."""
+    allowed_origins: Words = ()
+    """Web origins that may call the router, besides local ones. Globs work."""
+    allowed_hosts: Words = ()
+    """Host names that may reach a router without keys, besides local ones. Globs work."""
+    default_models: Annotated[
+        dict[Kind, str], WithJsonSchema({"type": "object", "propertyNames": {"enum": [*KINDS]}})
+    ] = {}
+    """For each kind, the model for requests that name none."""
+    models: dict[str, Entry] = {}
+    """The models, by the name that clients send."""
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Settings.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        for key in section["properties"].values():
+            # These are Python's values, such as infinity for `off`, which would mislead in an editor.
+            key.pop("default", None)
+            key.pop("title", None)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,0 +1,38 @@
+"""`${VAR}` in the registry's values."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from router.config.problems import KeyPath, Problem
+
+PORT = "${PORT}"
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
+
+
+def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key: KeyPath = ()) -> Any:
+    field = key[2] if len(key) > 2 and key[0] == "models" else None
+    if field == "command" and len(key) == 3 and isinstance(value, str):
+        # Split first, so that a variable whose value has spaces stays one argument.
+        try:
+            value = shlex.split(re.sub(r"(?m)^\s*#.*$|\\(\n| (?=-))", " ", value))
+        except ValueError as error:
+            problems.append(Problem(key, f"can't split the command: {str(error).lower()}"))
+    if isinstance(value, dict):
+        return {name: expand(item, environ, problems, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [expand(item, environ, problems, (*key, index)) for index, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1] or (match[0] == PORT and field in ("command", "env")):
+            return "${" + match[2] + "}"
+        if match[2] not in environ:
+            problems.append(Problem(key, f"the environment variable {match[2]} is not set"))
+        return environ.get(match[2], match[0])
+
+    text = _VARIABLE.sub(replace, value)
+    return os.path.expanduser(text) if field in ("command", "env") and text.startswith("~/") else text
