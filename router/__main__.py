@@ -1,0 +1,5 @@
+"""`python -m router`, the same as `mlx-swap`."""
+
+from router.cli import main
+
+main()

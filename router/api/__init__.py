@@ -1,0 +1,1 @@
+"""The HTTP surface: routes, keys, errors, metrics and the status page."""

@@ -1,0 +1,96 @@
+"""Who gets in. Everything here is decided from the request's head, before its body is read."""
+
+import hashlib
+import hmac
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from router.config import Config
+from router.config.resolved import is_loopback
+from router.errors import ApiError
+from router.proxy.sockets import KEY_PROTOCOL, offered_protocols
+
+_LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
+
+
+def check(request: web.Request, config: Config, *, is_open: bool) -> None:
+    settings, headers = config.settings, request.headers
+    keys = settings.api_keys + settings.admin_keys
+    host = headers.get("Host")
+    # A web page can point its own name at 127.0.0.1, and would then count as the same origin.
+    checks_host = not keys and (config.on_loopback or settings.allowed_hosts)
+    if checks_host and host and not _is_allowed_host(host, settings.allowed_hosts):
+        raise ApiError(403, "host_not_allowed", f"Host {host[:100]!r} is not allowed. Add it to allowed_hosts.")
+    if (origin := headers.get("Origin")) is not None:
+        if not is_allowed_origin(origin, host, settings.allowed_origins):
+            message = f"Origin {origin[:100]!r} is not allowed. Add it to allowed_origins."
+            raise ApiError(403, "origin_not_allowed", message)
+    elif not (keys or is_open or "*" in settings.allowed_origins) and headers.get("Sec-Fetch-Site") == "cross-site":
+        # A page's <img> or link sends no Origin, but could still load a model.
+        raise ApiError(403, "origin_not_allowed", "Another site sent the browser here. Open the address directly.")
+    if keys and not (is_open or is_preflight(request) or _has_key(request, keys)):
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, "invalid_api_key", message)
+
+
+def is_admin(request: web.Request, config: Config) -> bool:
+    return not config.settings.admin_keys or _has_key(request, config.settings.admin_keys)
+
+
+def require_admin(request: web.Request, config: Config) -> None:
+    if not is_admin(request, config):
+        raise ApiError(403, "admin_only", "This needs one of the admin_keys.")
+
+
+def is_preflight(request: web.Request) -> bool:
+    return request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+
+
+def _has_key(request: web.Request, keys: tuple[str, ...]) -> bool:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    offered = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    offered += [
+        name.removeprefix(KEY_PROTOCOL) for name in offered_protocols(request) if name.startswith(KEY_PROTOCOL)
+    ][:1]
+    # Digests have one length, and every pair is compared, so the time taken tells nothing about any key.
+    digests = [_digest(each) for each in offered if each]
+    return sum(hmac.compare_digest(digest, key) for digest in digests for key in _digests(keys)) > 0
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+@lru_cache(maxsize=8)
+def _digests(keys: tuple[str, ...]) -> list[bytes]:
+    return [_digest(key) for key in keys]
+
+
+def _hostname(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").rstrip(".")
+    except ValueError:
+        return ""
+
+
+def _is_local(name: str) -> bool:
+    return is_loopback(name) or name.endswith(".localhost")
+
+
+@lru_cache(maxsize=256)
+def _is_allowed_host(host: str, allowed: tuple[str, ...]) -> bool:
+    name = _hostname(f"//{host}")
+    listed = any(fnmatchcase(form, glob.lower()) for glob in allowed for form in (name, host.lower()))
+    return listed or _is_local(name) or name in _LOCAL_HOSTS
+
+
+@lru_cache(maxsize=256)
+def is_allowed_origin(origin: str, host: str | None, allowed: tuple[str, ...]) -> bool:
+    origin = origin.lower()
+    is_own = host is not None and origin.partition("://")[2] == host.lower()
+    return (
+        is_own or _is_local(_hostname(origin)) or any(fnmatchcase(origin, glob.lower().rstrip("/")) for glob in allowed)
+    )

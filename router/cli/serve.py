@@ -1,0 +1,60 @@
+"""`mlx-swap serve`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def serve(
+    context: typer.Context,
+    config: Annotated[Path | None, Option("--config", "-c", envvar="MLX_SWAP_CONFIG", help="The registry.")] = None,
+    host: Annotated[str | None, Option(help="The address to listen on. Default 127.0.0.1.")] = None,
+    port: Annotated[str | None, Option(metavar="PORT", help="Default 8000.")] = None,
+    max_resident_models: Annotated[str | None, Option(metavar="N", help="Default 0, no cap.")] = None,
+    model_idle_ttl_seconds: Annotated[str | None, Option(metavar="SECONDS", help="Default 0, never.")] = None,
+    memory_budget: Annotated[str | None, Option(metavar="SIZE", help="Like 24GB or 60%. Default auto.")] = None,
+    allowed_origins: Annotated[list[str] | None, Option(help="Web origins that may call, besides local ones.")] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="Allow a non-loopback address without api_keys.")] = False,
+    log_format: Annotated[LogFormat, Option(envvar="MLX_SWAP_LOG_FORMAT")] = LogFormat.TEXT,
+    log_level: Annotated[
+        LogLevel, Option(envvar="MLX_SWAP_LOG_LEVEL", help="debug logs each request.")
+    ] = LogLevel.INFO,
+) -> None:
+    """Run the router. Without a registry, local clients may name any Hugging Face id or folder."""
+    import uvloop
+
+    from router import logs, server
+    from router.config import ConfigError, Sources
+
+    # mlx_audio.server takes several origins after one flag.
+    if context.args and not allowed_origins:
+        raise typer.BadParameter(f"unexpected argument {context.args[0]!r}. A registry is given with --config")
+    flags = {
+        "host": host,
+        "port": port,
+        "max_resident_models": max_resident_models,
+        "idle_ttl": model_idle_ttl_seconds,
+        "memory_budget": memory_budget,
+        "allowed_origins": ",".join([*allowed_origins, *context.args]) if allowed_origins else None,
+    }
+    logs.configure(log_level, as_json=log_format is LogFormat.JSON)
+    try:
+        uvloop.run(server.serve(Sources(config.expanduser() if config else None, flags, no_auth=no_auth)))
+    except ConfigError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(1) from error

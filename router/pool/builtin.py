@@ -1,0 +1,117 @@
+"""A built-in worker, which starts as a spare and is then told what to load."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from router.pool import blas
+from router.pool.endpoint import Endpoint
+from router.pool.launcher import PYTHON_MODULE
+from router.pool.process import Process
+from router.pool.worker import Job, Worker
+from workers import protocol
+
+_ENVIRONMENT = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+class BuiltinWorker(Worker):
+    def __init__(self, *args: Any, on_working_set: Callable[[int], None]) -> None:
+        super().__init__(*args)
+        self._on_working_set = on_working_set
+        self._control: socket.socket | None = None
+        self._socket_path: Path | None = None
+        self._unfinished = b""
+        self._ready = asyncio.Event()
+        self._failure: str | None = None
+        self.warmed = False
+
+    def spawn(self, cwd: Path, env: Mapping[str, str], openblas: bool = True) -> None:
+        self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
+        env = {**_ENVIRONMENT, **env}
+        if openblas and (library := blas.openblas()):
+            env["LD_PRELOAD"] = f"{library} {env.get('LD_PRELOAD', os.environ.get('LD_PRELOAD', ''))}".strip()
+        with theirs:
+            command = [*PYTHON_MODULE, "workers", str(theirs.fileno())]
+            self.process = Process(self.launcher, self.owner, command, env, cwd, self.take_lines, [theirs.fileno()])
+        asyncio.get_running_loop().add_reader(self._control.fileno(), self._receive)
+
+    def warm(self, targets: list[tuple[str, str | None]]) -> None:
+        if self._control:
+            self.warmed = False
+            with contextlib.suppress(OSError):  # it has died, which is reported in its own right
+                self._control.sendall(protocol.encode("warm", targets=targets))
+
+    def launch(self, job: Job) -> None:
+        if self.process is None:
+            self.spawn(job.model.base, job.model.entry.env, blas.is_wanted(job.model))
+
+    async def load(self, job: Job) -> None:
+        model, entry = job.model, job.model.entry
+        assert job.located.kind and self._control
+        self._socket_path = self.launcher.socket_path(self.owner)
+        self.endpoint = Endpoint.unix(str(self._socket_path))
+        spec = protocol.LoadSpec(
+            name=model.name,
+            kind=job.located.kind,
+            path=str(job.located.folder),
+            socket_path=str(self._socket_path),
+            repo_id=None if model.folder else entry.model,
+            options={key: value for key, value in entry.options.items() if key not in blas.OPTIONS},
+            float32=job.float32,
+            wired_limit_bytes=job.expected_bytes if entry.wire_memory else 0,
+            trust_remote_code=entry.trust_remote_code,
+            allow_paths=None if model.allow_paths is None else list(model.allow_paths),
+            allow_remote_media=model.allow_remote_media,
+        )
+        with contextlib.suppress(OSError):
+            message = protocol.encode("load", spec=dataclasses.asdict(spec))
+            await asyncio.get_running_loop().sock_sendall(self._control, message)
+        await self._ready.wait()
+
+    async def wait_for_death(self) -> str:
+        assert self.process
+        await self.process.exited.wait()
+        self._receive()
+        if self._failure:
+            return f"{self.process.describe_exit()}: {self._failure}"
+        return f"{self.process.describe_exit()}.{self.start_hint()}"
+
+    async def close(self) -> None:
+        if self._control:
+            asyncio.get_running_loop().remove_reader(self._control.fileno())
+            self._control.close()
+            self._control = None
+        if self._socket_path:
+            self._socket_path.unlink(missing_ok=True)
+        await super().close()
+
+    def _receive(self) -> None:
+        assert self._control
+        try:
+            data = self._control.recv(256 * 1024)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._control.fileno())
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        for message in map(json.loads, lines):
+            if message.get("working_set_bytes"):
+                self._on_working_set(message["working_set_bytes"])
+            match message["op"]:
+                case "progress":
+                    self.progress_at = self.clock.now()
+                case "warmed":
+                    self.warmed = True
+                case "ready":
+                    self._ready.set()
+                case "failed":
+                    self._failure = " ".join(message["message"].split())[:1000]

@@ -1,0 +1,61 @@
+"""A worker that is any other server, started from a `command` and probed until it answers."""
+
+import asyncio
+
+import aiohttp
+
+from router.config.variables import PORT
+from router.pool.endpoint import Endpoint
+from router.pool.process import Process
+from router.pool.worker import Job, Worker
+
+# The pause between probes is this share of the time waited so far, which bounds what probing adds to any start.
+PAUSE_SHARE = 0.02
+SHORTEST_PAUSE_SECONDS = 0.005
+LONGEST_PAUSE_SECONDS = 0.25
+PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
+DAEMON_POLL_SECONDS = 0.5
+
+
+class CommandWorker(Worker):
+    _port = 0
+    _last_probe = ""
+
+    def launch(self, job: Job) -> None:
+        entry = job.model.entry
+        self._port = self.launcher.take_port()
+        command = [word.replace(PORT, str(self._port)) for word in entry.command or ()]
+        env = {name: value.replace(PORT, str(self._port)) for name, value in entry.env.items()}
+        self.process = Process(self.launcher, self.owner, command, env, job.model.base, self.take_lines)
+
+    async def load(self, job: Job) -> None:
+        entry = job.model.entry
+        self.endpoint = Endpoint.tcp(f"http://127.0.0.1:{self._port}")
+        url = self.endpoint.url(entry.health_path)
+        headers = {"Authorization": f"Bearer {entry.api_key}"} if entry.api_key else {}
+        while True:
+            try:
+                probe = self.endpoint.session.get(url, headers=headers, timeout=PROBE_TIMEOUT, allow_redirects=False)
+                async with probe as answer:
+                    if 200 <= answer.status < 300:
+                        return
+                    self._last_probe = f" Its health_path, {entry.health_path}, answered {answer.status}."
+            except (aiohttp.ClientError, OSError):
+                self._last_probe = f" Nothing answered on 127.0.0.1:{self._port}."
+            pause = (self.clock.now() - self.started_at) * PAUSE_SHARE
+            await asyncio.sleep(min(LONGEST_PAUSE_SECONDS, max(SHORTEST_PAUSE_SECONDS, pause)))
+
+    def start_hint(self) -> str:
+        return self._last_probe + super().start_hint()
+
+    async def wait_for_death(self) -> str:
+        assert self.process
+        await self.process.exited.wait()
+        # A wrapper may leave the real server running in the background and exit happily.
+        while self.process.status == 0 and await self.process.has_members():
+            await asyncio.sleep(DAEMON_POLL_SECONDS)
+        return f"{self.process.describe_exit()}.{super().start_hint()}"
+
+    async def close(self) -> None:
+        self.launcher.release_port(self._port)
+        await super().close()

@@ -1,0 +1,62 @@
+"""Running a download, and following its progress."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass
+
+from router.catalog.download import NO_SUCH_MODEL
+from router.catalog.locate import NoSuchModel, Unusable
+from router.config import Model
+from router.pool.clock import Clock
+from router.pool.launcher import PYTHON_MODULE, Launcher
+from router.pool.process import Process
+
+MOST_UNLISTED_AT_ONCE = 4  # each is a process, and clients can make up any number of names
+STOP_GRACE_SECONDS = 2.0
+
+
+@dataclass
+class Progress:
+    done_bytes: int = 0
+    total_bytes: int = 0
+    error: str | None = None
+
+    def take_lines(self, lines: list[bytes]) -> None:
+        for line in lines:
+            if line.startswith((b'{"done_bytes"', b'{"error"')):
+                vars(self).update(json.loads(line))
+
+
+class Downloads:
+    def __init__(self, launcher: Launcher, clock: Clock) -> None:
+        self._launcher, self._clock = launcher, clock
+        self._places = asyncio.Semaphore(MOST_UNLISTED_AT_ONCE)
+        self._count = 0
+        self.progress: dict[str, Progress] = {}
+
+    async def run(self, model: Model) -> int:
+        """Returns the model's size."""
+        progress = self.progress[model.name] = Progress()
+        try:
+            async with contextlib.nullcontext() if model.listed else self._places:
+                await self._run(model, progress)
+        finally:
+            del self.progress[model.name]
+        return progress.total_bytes
+
+    async def _run(self, model: Model, progress: Progress) -> None:
+        entry = model.entry
+        command = [*PYTHON_MODULE, "router.catalog.download", entry.model or "", entry.revision or ""]
+        command += ["--code"] if entry.trust_remote_code else []
+        # The token and endpoint may be the model's own, but the cache must be where the router looks.
+        env = {name: value for name, value in entry.env.items() if name in ("HF_TOKEN", "HF_ENDPOINT")}
+        self._count += 1
+        process = Process(self._launcher, f"download{self._count}", command, env, model.base, progress.take_lines)
+        try:
+            await process.exited.wait()
+        finally:
+            await asyncio.shield(process.stop(STOP_GRACE_SECONDS, self._clock.now))
+        if process.status != 0:
+            cause = progress.error or f"{process.describe_exit()}. {process.last_output()}"
+            raise (NoSuchModel if cause == NO_SUCH_MODEL else Unusable)(f"downloading {entry.model} failed: {cause}")

@@ -1,0 +1,99 @@
+"""What every process that the router starts needs: an environment, a private folder, and the guard's watch."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from router.pool.trees import Trees
+
+log = logging.getLogger(__name__)
+
+# -P keeps the working directory off the path, where a folder named `workers` or `router` would shadow ours.
+PYTHON_MODULE = (sys.executable, "-P", "-m")
+_SECRETS = ("MLX_SWAP_API_KEYS", "MLX_SWAP_ADMIN_KEYS", "MLX_SWAP_API_KEY")
+_LONGEST_TEMP_FOLDER = 60  # macOS allows 104 bytes for a socket's whole path
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self.trees = Trees(secrets.token_hex(8))
+        temp = tempfile.gettempdir()
+        parent = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_FOLDER else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="mlx-swap-", dir=parent))
+        self._watched: dict[int, str] = {}
+        self._ports: set[int] = set()
+        self._guard = self._start_guard()
+
+    def environment(self, owner: str, extra: Mapping[str, str]) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+        return inherited | {"PYTHONUNBUFFERED": "1", **extra} | self.trees.mark(owner)
+
+    def socket_path(self, owner: str) -> Path:
+        if not self._folder.exists():  # the system clears old temporary folders
+            self._folder.mkdir(mode=0o700)
+        return self._folder / f"{owner}.sock"
+
+    def take_port(self) -> int:
+        """A free port that no other worker has been promised, since one may not have bound its own yet."""
+        while True:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port: int = probe.getsockname()[1]
+            if port not in self._ports:
+                self._ports.add(port)
+                return port
+
+    def release_port(self, port: int) -> None:
+        self._ports.discard(port)
+
+    def watch(self, pid: int, owner: str, grace_seconds: float) -> None:
+        self.trees.add(owner, pid)
+        self._watched[pid] = f"{pid} {owner} {grace_seconds}"
+        self._tell(self._watched[pid])
+
+    def unwatch(self, pid: int) -> None:
+        self.trees.remove(pid)
+        self._watched.pop(pid, None)
+        self._tell(str(pid))
+
+    def keep_guarded(self) -> None:
+        if self._guard.poll() is not None:
+            log.warning("the guard exited with status %s; starting another", self._guard.returncode)
+            self._close_pipe()
+            self._guard = self._start_guard()
+            for line in self._watched.values():
+                self._tell(line)
+
+    async def close(self) -> None:
+        """The guard stops whatever is left and removes the folder, just as it does after a crash."""
+        self.keep_guarded()
+        self._close_pipe()
+        await asyncio.to_thread(self._guard.wait)
+
+    def _start_guard(self) -> subprocess.Popen[bytes]:
+        guard = subprocess.Popen(
+            [*PYTHON_MODULE, "router.pool.guard", self.trees.token, str(self._folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        assert guard.stdin
+        os.set_blocking(guard.stdin.fileno(), False)
+        return guard
+
+    def _tell(self, line: str) -> None:
+        assert self._guard.stdin
+        with contextlib.suppress(OSError):  # its replacement is told everything
+            self._guard.stdin.write(f"{line}\n".encode())
+
+    def _close_pipe(self) -> None:
+        assert self._guard.stdin
+        self._guard.stdin.close()

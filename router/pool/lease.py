@@ -1,0 +1,100 @@
+"""A request's hold on a worker, from its place in the queue to the last byte of its answer."""
+
+import asyncio
+from types import TracebackType
+from typing import Protocol
+
+from router.config import Model
+from router.errors import ApiError
+from router.pool.clock import Clock
+from router.pool.endpoint import Endpoint
+from router.pool.worker import Worker
+
+
+class Lessor(Protocol):
+    clock: Clock
+
+    def enqueue(self, lease: "Lease") -> None: ...
+    def release(self, lease: "Lease") -> None: ...
+
+
+class Lease:
+    """`async with` waits for the grant. A cut interrupts the block, and leaves it as an ApiError."""
+
+    endpoint: Endpoint
+
+    def __init__(
+        self,
+        lessor: Lessor,
+        model: Model,
+        route: str | None,
+        label: str,
+        keep_alive_seconds: float | None = None,
+        uncapped: bool = False,
+    ) -> None:
+        self._lessor = lessor
+        self.now = lessor.clock.now
+        self.model, self.route, self.label = model, route, label
+        self.keep_alive_seconds, self.uncapped = keep_alive_seconds, uncapped
+        self.ticket = 0
+        self.worker: Worker | None = None  # a `url` model has none
+        self.arrived_at = self.progress_at = self.now()
+        self.granted_at: float | None = None
+        self.download_seconds = 0.0
+        self.watched = model.stalls_before_first_byte  # whether the stall clock runs
+        self.writing = False  # waiting for the client, so a stall is not the worker's fault
+        self._error: ApiError | None = None
+        self._answered: asyncio.Future[None] | None = None
+        self._task: asyncio.Task[object] | None = None
+
+    async def __aenter__(self) -> "Lease":
+        try:
+            self._lessor.enqueue(self)
+            if self.granted_at is None and self._error is None:
+                self._answered = asyncio.get_running_loop().create_future()
+                await self._answered
+            if self._error:
+                raise self._error
+        except BaseException:
+            self._lessor.release(self)
+            raise
+        self._task = asyncio.current_task()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        task, self._task = self._task, None
+        self._lessor.release(self)
+        # If the client hung up as well, the cancellation is its own and goes on.
+        if self._error and task and task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise self._error from None
+
+    def grant(self, endpoint: Endpoint, worker: Worker | None) -> None:
+        self.endpoint, self.worker = endpoint, worker
+        self.granted_at = self.progress_at = self.now()
+        self._wake()
+
+    def end(self, error: ApiError) -> None:
+        """Refuse it if it waits, or cut it if it runs."""
+        if self._error is None:
+            self._error = error
+            if self._task:
+                self._task.cancel()
+            self._wake()
+
+    def progress(self) -> None:
+        self.progress_at, self.watched = self.now(), True
+
+    def server_timing(self) -> str:
+        waited = (self.granted_at or self.arrived_at) - self.arrived_at
+        worker, loading = self.worker, 0.0
+        if worker and worker.ready_at and worker.ready_at > self.arrived_at:
+            loading = worker.ready_at - max(worker.started_at, self.arrived_at)
+        queueing = max(0.0, waited - loading - self.download_seconds)
+        timing = f"queue;dur={queueing * 1000:.1f}, load;dur={loading * 1000:.1f}"
+        return f"{timing}, download;dur={self.download_seconds * 1000:.1f}" if self.download_seconds else timing
+
+    def _wake(self) -> None:
+        if self._answered and not self._answered.done():
+            self._answered.set_result(None)

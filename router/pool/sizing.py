@@ -1,0 +1,113 @@
+"""What the scheduler is told about the machine and each model: declared sizes, else learned, else estimated."""
+
+import math
+from collections.abc import Mapping
+
+from router import memory
+from router.catalog.locate import Located
+from router.config import Config, ConfigError, Model
+from router.config.resolved import digest
+from router.memory.learned import History, Learned
+from router.pool import blas
+from router.scheduler.events import Limits, Profile
+from router.units import format_size
+from workers.kinds import KINDS
+
+AUTO_BUDGET_SHARE = 0.75
+WEIGHTS_FACTOR = 1.1  # for caches and activations
+RUNTIME_BYTES = {None: 300 * 10**6, "vlm": 700 * 10**6}  # a built-in worker's own, by the extra that it needs
+COMMAND_RUNTIME_BYTES = 100 * 10**6
+GUESSED_LOAD_BYTES_PER_SECOND = 10**9
+
+
+class Sizing:
+    def __init__(self, config: Config, learned: Learned, located: Mapping[str, Located]) -> None:
+        self._config, self._learned = config, learned
+        self.budget_bytes = self._budget_bytes()
+        self._pins = {name: located.get(name) for name, model in config.models.items() if model.entry.pinned}
+
+    def _budget_bytes(self) -> float:
+        if self._config.settings.memory_budget is not None:
+            return self._config.settings.memory_budget
+        share = int(memory.meter().system().total_bytes * AUTO_BUDGET_SHARE)
+        return min(share, self._learned.working_set_bytes or share)
+
+    def limits(self) -> Limits:
+        config, settings = self._config, self._config.settings
+        can_use_spare = bool(config.allow_unlisted) or any(map(_uses_spare, config.models.values()))
+        return Limits(
+            max_resident=settings.max_resident_models or math.inf,
+            budget_bytes=self.budget_bytes,
+            pressure_threshold_bytes=settings.memory_pressure_threshold,
+            policy=settings.eviction,
+            fair_wait_seconds=settings.fair_wait,
+            spares=settings.spare_workers if can_use_spare else 0,
+        )
+
+    def float32(self, model: Model, located: Located) -> bool:
+        room = self.budget_bytes
+        for name, files in self._pins.items():
+            if name != model.name:
+                room -= self._config.models[name].entry.memory or (_estimate(files, True) if files else 0)
+        fits = _estimate(located, True) <= min(room, model.entry.memory_limit, model.entry.memory or math.inf)
+        return blas.wants_float32(model, located.kind, fits)
+
+    def fingerprint(self, model: Model, located: Located) -> str:
+        return digest(model.identity, located.kind, located.weights.stamp, self.float32(model, located))
+
+    def profile(self, model: Model, located: Located | None) -> Profile:
+        entry = model.entry
+        history = self._learned.histories.get(self.fingerprint(model, located)) if located else None
+        least, expected = self._sizes(model, located, history)
+        by_kind = KINDS[located.kind].max_concurrency if located and located.kind else 0
+        weight_bytes = located.weights.size_bytes if located else 0
+        return Profile(
+            name=model.name,
+            revision=f"{model.revision}:{located.kind if located else None}",
+            fetched=located is not None and (located.kind is not None or not model.builtin),
+            expected_bytes=expected,
+            least_bytes=least,
+            declared=entry.memory is not None,
+            limit_bytes=entry.memory_limit,
+            load_seconds=history.load_seconds if history else 1 + weight_bytes / GUESSED_LOAD_BYTES_PER_SECOND,
+            pinned=entry.pinned,
+            preload=entry.preload,
+            uses_spare=_uses_spare(model),
+            idle_ttl_seconds=entry.idle_ttl,
+            max_concurrency=(by_kind if entry.max_concurrency is None else entry.max_concurrency) or math.inf,
+            max_queue=entry.max_queue,
+            queue_timeout_seconds=entry.queue_timeout,
+            load_timeout_seconds=entry.load_timeout,
+            drain_timeout_seconds=entry.drain_timeout,
+        )
+
+    def check_pins(self) -> None:
+        sizes = {name: self.profile(self._config.models[name], files).least_bytes for name, files in self._pins.items()}
+        if sum(sizes.values()) > self.budget_bytes:
+            each = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
+            raise ConfigError(
+                f"{self._config.path}: memory_budget: the pinned models need {format_size(sum(sizes.values()))} "
+                f"({each}), but the budget is {format_size(self.budget_bytes)}. Raise it, or pin fewer"
+            )
+
+    def _sizes(self, model: Model, located: Located | None, history: History | None) -> tuple[int, int | None]:
+        """The least that it needs, and what to expect."""
+        if model.entry.memory:
+            return model.entry.memory, model.entry.memory
+        if history:
+            return history.least_bytes, history.expected_bytes(model.entry.pinned)
+        if located and located.weights.size_bytes:
+            return located.weights.size_bytes, _estimate(located, self.float32(model, located))
+        return 0, None
+
+
+def _estimate(located: Located, float32: bool) -> int:
+    weights = located.weights
+    if located.kind is None:
+        return int(weights.size_bytes * WEIGHTS_FACTOR) + COMMAND_RUNTIME_BYTES
+    widened = weights.half_precision_bytes if float32 else 0
+    return int((weights.size_bytes + widened) * WEIGHTS_FACTOR) + RUNTIME_BYTES[KINDS[located.kind].extra]
+
+
+def _uses_spare(model: Model) -> bool:
+    return model.builtin and not model.entry.env and blas.is_wanted(model)

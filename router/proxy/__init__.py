@@ -1,0 +1,1 @@
+"""Finds the model in a request, and relays the request to that model's worker."""

@@ -1,0 +1,121 @@
+"""A request's body, held while the request waits: in memory if small, and otherwise in a file that has no name."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from typing import IO, NamedTuple
+
+from router.errors import ApiError
+from router.units import format_size
+
+BLOCK_BYTES = 2**20
+ALL_IN_MEMORY_BYTES = 32 * 2**20
+# All bodies on disk together may take this many times max_body_size, and at least the floor.
+ON_DISK_BODIES = 8
+ON_DISK_FLOOR_BYTES = 2 * 10**9
+
+
+class Splice(NamedTuple):
+    """Bytes to send in place of a stretch of the body."""
+
+    start: int
+    end: int
+    data: bytes
+
+
+def apply_splices(raw: bytes, splices: Sequence[Splice]) -> bytes:
+    for start, end, data in sorted(splices, reverse=True):
+        raw = raw[:start] + data + raw[end:]
+    return raw
+
+
+class Spool:
+    """What all bodies together hold."""
+
+    def __init__(self) -> None:
+        self.memory_bytes = 0
+        self.disk_bytes = 0
+
+
+class Body:
+    def __init__(self, spool: Spool, max_body_bytes: int) -> None:
+        self._spool = spool
+        self._disk_limit_bytes = max(ON_DISK_FLOOR_BYTES, max_body_bytes * ON_DISK_BODIES)
+        self._buffer = bytearray()
+        self._written_bytes = 0
+        self.file: IO[bytes] | None = None
+        self.size = 0
+
+    def append(self, data: bytes) -> bool:
+        """Returns whether it is time to `flush`."""
+        self._buffer += data
+        self.size += len(data)
+        self._spool.memory_bytes += len(data)
+        return len(self._buffer) > BLOCK_BYTES or self._spool.memory_bytes > ALL_IN_MEMORY_BYTES
+
+    async def flush(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._spool.memory_bytes -= len(data)
+        self._spool.disk_bytes += len(data)
+        self._written_bytes += len(data)
+        if self._spool.disk_bytes > self._disk_limit_bytes:
+            message = f"Requests in progress already hold {format_size(self._disk_limit_bytes)}. Try again shortly."
+            raise ApiError(503, "too_many_uploads", message, 5)
+        try:
+            self.file = self.file or tempfile.TemporaryFile(prefix="mlx-swap-")  # noqa: SIM115
+            await asyncio.to_thread(_write, self.file, data)
+        except OSError as error:
+            problem = f"The request's body can't be stored in {tempfile.gettempdir()}: {error.strerror}"
+            raise ApiError(507, "disk_full", f"{problem}. Free some disk space, or set TMPDIR.") from error
+
+    def read(self, start: int, end: int) -> bytes:
+        """Blocks if the body is on disk."""
+        if self.file is None:
+            return bytes(self._buffer[start:end])
+        self.file.seek(start)
+        return self.file.read(end - start)
+
+    def find(self, needle: bytes, start: int) -> int:
+        """Blocks if the body is on disk."""
+        if self.file is None:
+            return self._buffer.find(needle, start)
+        step = 4096  # the next find is often near, so the blocks start small
+        while start < self.size:
+            if (index := self.read(start, start + step + len(needle)).find(needle)) >= 0:
+                return start + index
+            start, step = start + step, min(step * 4, BLOCK_BYTES)
+        return -1
+
+    def payload(self, splices: Sequence[Splice]) -> tuple[bytes | AsyncIterator[bytes], int]:
+        """What to send, and its length."""
+        if self.file is not None:
+            return self._stream(splices), self.size + sum(len(data) - (end - start) for start, end, data in splices)
+        edited = apply_splices(bytes(self._buffer), splices)
+        return edited, len(edited)
+
+    async def _stream(self, splices: Sequence[Splice]) -> AsyncIterator[bytes]:
+        position = 0
+        for start, end, data in [*sorted(splices), Splice(self.size, self.size, b"")]:
+            for offset in range(position, start, BLOCK_BYTES):
+                yield await asyncio.to_thread(self.read, offset, min(start, offset + BLOCK_BYTES))
+            if data:
+                yield data
+            position = end
+
+    def close(self) -> None:
+        self._spool.memory_bytes -= len(self._buffer)
+        self._spool.disk_bytes -= self._written_bytes
+        if self.file:
+            # Giving back a large file's pages takes tens of milliseconds.
+            asyncio.get_running_loop().run_in_executor(None, _close, self.file)
+
+
+def _write(file: IO[bytes], data: bytearray) -> None:
+    file.write(data)
+    file.flush()
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # it tries a failed write once more
+        file.close()

@@ -1,0 +1,58 @@
+"""The named fields of a body. Changes are spliced in, so every other byte reaches the worker as it was sent."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from router.proxy.body import Splice
+
+READ_FIELDS = ("model", "keep_alive")  # the only ones whose values the router looks at
+
+
+class Span(NamedTuple):
+    """Where a field's value stands."""
+
+    name: str
+    start: int
+    end: int
+    blank: bool  # null, or empty in a form, which both mean absent
+
+
+class Fields(ABC):
+    values: Mapping[str, Any]
+
+    @abstractmethod
+    def spans(self) -> list[Span]: ...
+
+    @abstractmethod
+    def encode(self, value: Any) -> bytes: ...
+
+    @abstractmethod
+    def insertion(self, added: dict[str, Any]) -> Splice: ...
+
+    def splices(self, overrides: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Splice]:
+        spans = self.spans()
+        given = {span.name.removesuffix("[]") for span in spans if not span.blank}
+        changes = {name: value for name, value in defaults.items() if name.removesuffix("[]") not in given}
+        changes |= overrides
+        splices = [
+            Splice(span.start, span.end, self.encode(changes[span.name])) for span in spans if span.name in changes
+        ]
+        present = {span.name for span in spans}
+        if added := {name: value for name, value in changes.items() if name not in present}:
+            splices.append(self.insertion(added))
+        return splices
+
+
+def form_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def form_pairs(fields: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """A list becomes repeated fields, named as OpenAI's clients name them."""
+    for name, value in fields.items():
+        if isinstance(value, list):
+            yield from ((name.removesuffix("[]") + "[]", form_text(item)) for item in value)
+        elif value is not None:
+            yield name, form_text(value)

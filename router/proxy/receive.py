@@ -1,0 +1,56 @@
+"""Taking in a request's body, within its limits."""
+
+import asyncio
+import math
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from router.config.schema import Settings
+from router.errors import ApiError
+from router.proxy.body import Body
+from router.proxy.decoding import Decoder
+from router.units import format_duration, format_size
+
+LARGEST_JSON_BYTES = 64 * 10**6
+
+
+async def receive(request: web.Request, body: Body, settings: Settings, *, opaque: bool) -> bool:
+    """Fill `body`, decompressed unless it is opaque. Returns whether it is JSON."""
+    encoding = "" if opaque else request.headers.get("Content-Encoding", "").strip().lower()
+    decoder = Decoder(encoding) if encoding not in ("", "identity") else None
+    declared = request.content_length or 0
+    is_json: bool | None = False if opaque else None
+    check_size(declared, is_json, settings)
+    content = request.content
+    while not content.at_eof():
+        chunk = content.read_nowait() or await _next_chunk(request, settings.stall_timeout)
+        for data in decoder.feed(chunk) if decoder and chunk else (chunk,):
+            if is_json is None and (start := data.lstrip(b" \t\r\n")):
+                is_json = start.startswith(b"{")
+            check_size(max(declared, body.size + len(data), content.total_bytes), is_json, settings)
+            if body.append(data):
+                await body.flush()
+    if decoder:
+        decoder.finish()
+    if body.file:
+        await body.flush()
+    return bool(is_json)
+
+
+async def _next_chunk(request: web.Request, timeout_seconds: float) -> bytes:
+    try:
+        async with asyncio.timeout(None if math.isinf(timeout_seconds) else timeout_seconds):
+            return await request.content.readany()
+    except TimeoutError as error:
+        message = f"No more of the body came for {format_duration(timeout_seconds)} (stall_timeout)."
+        raise ApiError(408, "upload_stalled", message) from error
+    except (web.RequestPayloadError, HttpProcessingError) as error:
+        raise ApiError(400, "invalid_body", "The body's framing is broken.") from error
+
+
+def check_size(size: int, is_json: bool | None, settings: Settings) -> None:
+    if size > settings.max_body_size:
+        raise ApiError(413, "too_large", f"The body is over max_body_size ({format_size(settings.max_body_size)}).")
+    if is_json and size > LARGEST_JSON_BYTES:
+        raise ApiError(413, "too_large", f"A JSON body may be {format_size(LARGEST_JSON_BYTES)} at most.")

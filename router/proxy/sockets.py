@@ -1,0 +1,177 @@
+"""WebSockets. One holds its model only while an utterance or an answer is under way."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from router.errors import ApiError
+from router.pool.lease import Lease
+from router.pool.pool import Pool
+from router.pool.worker import Worker
+from router.proxy.call import Call
+from router.proxy.relay import Unreached, worker_failed
+from workers.protocol import SOCKET_BUSY, SOCKET_IDLE
+
+LARGEST_MESSAGE_BYTES = 16 * 2**20
+KEY_PROTOCOL = "openai-insecure-api-key."  # how a browser, which can't set headers, sends its key
+# A new socket gets time to begin, or a model in demand would be taken from it at every attempt.
+OPENING_SECONDS = 2.0
+# A built-in worker says when it is busy. Of other servers, one can only go by who spoke last, and when.
+QUIET_AFTER_ANSWER_SECONDS = 2.0
+QUIET_WHILE_BUSY_SECONDS = 30.0
+CLOSE_TIMEOUT_SECONDS = 2.0
+_UNSENDABLE_CODES = (1005, 1006, 1015)
+
+Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+def offered_protocols(request: web.Request) -> list[str]:
+    return [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
+
+
+async def accept(request: web.Request, protocols: Sequence[str]) -> web.WebSocketResponse:
+    client = web.WebSocketResponse(protocols=protocols, max_msg_size=LARGEST_MESSAGE_BYTES, compress=False)
+    await client.prepare(request)
+    return client
+
+
+async def close(socket: Socket, code: int, reason: str = "") -> None:
+    with contextlib.suppress(OSError):
+        message = reason.encode(errors="replace")[:120].decode(errors="ignore").encode()
+        await asyncio.wait_for(socket.close(code=code, message=message), CLOSE_TIMEOUT_SECONDS)
+
+
+async def close_with_error(client: web.WebSocketResponse, error: ApiError) -> None:
+    with contextlib.suppress(OSError):
+        await asyncio.wait_for(client.send_json({"type": "error", **error.body()}), CLOSE_TIMEOUT_SECONDS)
+    code = WSCloseCode.INTERNAL_ERROR if error.status >= 500 else WSCloseCode.POLICY_VIOLATION
+    await close(client, WSCloseCode.TRY_AGAIN_LATER if error.status in (429, 503) else code, error.message)
+
+
+class SocketRelay:
+    def __init__(self, request: web.Request, call: Call, pool: Pool, client: web.WebSocketResponse | None) -> None:
+        self._request, self._call, self._pool = request, call, pool
+        self.client = client  # already accepted, if its first message named the model
+        self._worker: Worker | None = None
+        self._upstream: aiohttp.ClientWebSocketResponse | None = None
+        self._pumps: list[asyncio.Task[tuple[int, str]]] = []
+        self._changed = asyncio.Event()
+        self._told_busy = False
+        self._quiet_at = 0.0
+
+    async def run(self, first_message: str | None = None) -> None:
+        self._pool.on_change.add(self._changed.set)
+        try:
+            async with self._lease() as lease:
+                await self._open(lease, first_message)
+                await self._until_quiet(lease)
+            while await self._until_busy():
+                async with self._lease() as lease:
+                    await self._until_quiet(lease)
+            await self._finish(lease)
+        finally:
+            self._pool.on_change.discard(self._changed.set)
+            for pump in self._pumps:
+                pump.cancel()
+            if self._upstream:
+                await close(self._upstream, WSCloseCode.GOING_AWAY)
+
+    def _lease(self) -> Lease:
+        call = self._call
+        return Lease(self._pool, call.model, call.route, f"a WebSocket ({call.label})", call.keep_alive_seconds, True)
+
+    async def _open(self, lease: Lease, first_message: str | None) -> None:
+        call, self._worker = self._call, lease.worker
+        protocols = [name for name in offered_protocols(self._request) if not name.startswith(KEY_PROTOCOL)]
+        try:
+            self._upstream = upstream = await lease.endpoint.session.ws_connect(
+                lease.endpoint.url(call.raw_path),
+                headers=call.headers,
+                protocols=() if call.model.builtin else protocols,
+                max_msg_size=LARGEST_MESSAGE_BYTES,
+            )
+            if first_message is not None:
+                await upstream.send_str(first_message)
+        except aiohttp.WSServerHandshakeError as error:
+            message = f"{call.model.name!r} refused a WebSocket on this route, with status {error.status}."
+            raise ApiError(error.status if error.status >= 400 else 502, "socket_refused", message) from error
+        except aiohttp.ClientConnectorError as error:
+            raise Unreached(call, error) from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise await worker_failed(lease, error) from error
+        chosen = protocols[:1] if call.model.builtin else list(filter(None, [upstream.protocol]))
+        if self.client is None:
+            self.client = await accept(self._request, chosen)
+        self._quiet_at = lease.now() + OPENING_SECONDS
+        self._pumps = [
+            asyncio.create_task(self._pump(*ends)) for ends in ((self.client, upstream), (upstream, self.client))
+        ]
+        for pump in self._pumps:
+            pump.add_done_callback(lambda _: self._changed.set())
+
+    async def _pump(self, source: Socket, sink: Socket) -> tuple[int, str]:
+        """Returns the code and reason that the source closed with."""
+        from_worker = source is self._upstream
+        while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
+            data = message.data
+            is_signal = from_worker and self._call.model.builtin and data in (SOCKET_BUSY, SOCKET_IDLE)
+            self._note_activity(from_worker, data if is_signal else None)
+            if not is_signal:
+                with contextlib.suppress(OSError):  # the other pump reports how that end closed
+                    await (sink.send_str(data) if isinstance(data, str) else sink.send_bytes(data))
+        if message.type is WSMsgType.CLOSE:
+            return message.data or WSCloseCode.OK, message.extra or ""
+        return WSCloseCode.ABNORMAL_CLOSURE, ""
+
+    def _note_activity(self, from_worker: bool, signal: str | None) -> None:
+        now, was = self._pool.clock.now(), self._quiet_at
+        if not self._call.model.builtin:
+            self._quiet_at = now + (QUIET_AFTER_ANSWER_SECONDS if from_worker else QUIET_WHILE_BUSY_SECONDS)
+        elif signal or self._told_busy:
+            self._told_busy = signal != SOCKET_IDLE
+            self._quiet_at = now + (QUIET_WHILE_BUSY_SECONDS if self._told_busy else 0)
+        if was <= now < self._quiet_at or self._quiet_at < was:
+            self._changed.set()
+
+    @property
+    def _is_closed(self) -> bool:
+        return any(pump.done() for pump in self._pumps)
+
+    @property
+    def _must_go(self) -> bool:
+        return self._worker.leaving if self._worker else self._pool.scheduler.table.shutdown_at is not None
+
+    def _busy_seconds(self) -> float:
+        working_until = self._worker.progress_at + QUIET_WHILE_BUSY_SECONDS if self._worker and self._told_busy else 0
+        return max(self._quiet_at, working_until) - self._pool.clock.now()
+
+    async def _until_quiet(self, lease: Lease) -> None:
+        lease.watched = False  # silence ends the lease, and may well be the client's
+        while not self._is_closed and (seconds := self._busy_seconds()) > 0:
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), seconds)
+
+    async def _until_busy(self) -> bool:
+        while not (self._is_closed or self._must_go or (self._worker and self._worker.ended.is_set())):
+            if self._busy_seconds() > 0:
+                return True
+            self._changed.clear()
+            await self._changed.wait()
+        return False
+
+    async def _finish(self, lease: Lease) -> None:
+        assert self.client is not None and self._upstream
+        from_client, from_worker = self._pumps
+        if from_client.done():
+            code, reason = from_client.result()
+            await close(self._upstream, WSCloseCode.GOING_AWAY if code in _UNSENDABLE_CODES else code, reason)
+        elif self._must_go and not (self._worker and self._worker.death):
+            await close(self.client, WSCloseCode.TRY_AGAIN_LATER, "The model is being unloaded. Connect again.")
+        elif from_worker.done() and from_worker.result()[0] not in _UNSENDABLE_CODES:
+            await close(self.client, *from_worker.result())
+        else:
+            raise await worker_failed(lease, ConnectionResetError())

@@ -1,0 +1,140 @@
+"""The router's life: listen, serve, and shut down gracefully."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import logging
+import math
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from aiohttp import web
+
+from router.api.app import create_app
+from router.api.metrics import Metrics
+from router.api.service import Service
+from router.config import Config, ConfigError, Sources, load
+from router.journal import Journal
+from router.memory.learned import Learned, state_folder
+from router.pool import tasks
+from router.pool.monitor import Monitor
+from router.pool.pool import Pool
+from router.reloading import Reloader, stamp
+from router.units import format_size
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 2048
+THREADS = 16
+OPEN_FILES = 10240  # the most that macOS allows; its default of 256 is too few
+HURRIED_GRACE_SECONDS = 2.0
+POLL_SECONDS = 0.02
+
+
+async def serve(sources: Sources) -> None:
+    """Raises ConfigError if it can't start."""
+    read_stamp = stamp(sources.path)
+    config = load(sources)
+    listeners = _listen(config)
+    _raise_file_limit()
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(THREADS))
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    pool = Pool(config, Learned(state_folder()), Journal())
+    reloader = Reloader(sources, pool, read_stamp)
+    service = Service(pool, reloader, Metrics(pool, reloader))
+    loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reloader.try_reload()))
+    monitor = Monitor(pool)
+    runner = web.AppRunner(
+        create_app(service), handler_cancellation=True, auto_decompress=False, access_log=None, shutdown_timeout=1
+    )
+    chores = []
+    try:
+        await pool.apply(config)
+        chores += [tasks.spawn(monitor.run()), tasks.spawn(reloader.watch())]
+        await runner.setup()
+        for listener in listeners:
+            await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        _announce(pool, listeners[0])
+        gc.collect()
+        gc.freeze()  # a full collection over the imports' objects would pause every stream
+        await stop.wait()
+        await _shut_down(service, hurry)
+    finally:
+        for chore in chores:
+            chore.cancel()
+        await runner.cleanup()
+        await monitor.close()
+        await pool.close()
+
+
+def _listen(config: Config) -> list[socket.socket]:
+    """Before any worker starts, so that a port in use costs nothing."""
+    host, port = config.settings.host, config.settings.port
+    listeners: list[socket.socket] = []
+    try:
+        for family, address in dict.fromkeys((info[0], info[4]) for info in socket.getaddrinfo(host, port)):
+            try:
+                listeners.append(socket.create_server((address[0], port), family=family, backlog=BACKLOG))
+                port = listeners[0].getsockname()[1]
+            except OSError as error:
+                # `localhost` has an IPv6 address even where IPv6 is off.
+                if host != "localhost" or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+    except (OSError, UnicodeError) as error:
+        in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+        cause = "the port is in use. Stop the other server, or choose another with --port" if in_use else error
+        raise ConfigError(f"can't listen on {host}:{port}: {cause}") from error
+    return listeners
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard) if hard > 0 else OPEN_FILES, hard))
+
+
+def _announce(pool: Pool, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    config, budget = pool.registry.config, pool.scheduler.table.limits.budget_bytes
+    models = f"{len(config.models)} models from {config.path}" if config.path else "no registry"
+    limit = f"a budget of {format_size(budget)}" if math.isfinite(budget) else "no budget"
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("listening on %s (pid %d) with %s and %s; status at %s/ui", address, os.getpid(), models, limit, address)
+
+
+async def _shut_down(service: Service, hurry: asyncio.Event) -> None:
+    """The listener stays open throughout, so that clients and load balancers get a 503 rather than a refusal."""
+    pool = service.pool
+    settings = pool.registry.config.settings
+    service.closing = True
+    log.info("shutting down once running requests have ended; signal again to cut them")
+
+    async def wait(until: Callable[[], bool], deadline: float) -> None:
+        while not until() and pool.clock.now() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
+
+    notice_ends = pool.clock.now() + settings.shutdown_notice
+    deadline = notice_ends + settings.shutdown_timeout
+    if settings.shutdown_notice:
+        await wait(hurry.is_set, notice_ends)
+        # A load balancer has turned away by now, so those who still wait or upload can all be served.
+        await wait(lambda: hurry.is_set() or not service.forwarding, deadline)
+    pool.shut_down(max(0.0, deadline - pool.clock.now()))
+    await wait(lambda: hurry.is_set() or pool.is_empty, deadline)
+    pool.shut_down(0)
+    pool.cut_all()
+    await wait(lambda: hurry.is_set() or pool.is_empty, math.inf)
+    await wait(lambda: pool.is_empty, pool.clock.now() + HURRIED_GRACE_SECONDS)
+    for worker in pool.fleet.workers.values():
+        if worker.process:
+            worker.process.hurry = True
+    await wait(lambda: pool.is_empty, math.inf)
