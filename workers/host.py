@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import socket
 import sys
 import threading
@@ -31,6 +32,7 @@ class Host:
             self._control.sendall(protocol.encode(op, **fields))
 
     def ready(self) -> None:
+        limits.trim()  # the router measures the worker now, and would charge it for the load's leftovers
         self.send("ready")
 
     def progress(self) -> None:
@@ -38,7 +40,10 @@ class Host:
         now = time.monotonic()
         if now - self._progress_at >= PROGRESS_INTERVAL_SECONDS:
             self._progress_at = now
-            self.send("progress")
+            # Inference doesn't wait for a router that is slow to read: the next report will do.
+            with contextlib.suppress(OSError, ValueError):
+                if select.select([], [self._control], [], 0)[1]:
+                    self.send("progress")
 
     def on_stop(self, callback: Callable[[], object]) -> None:
         """Run `callback` before the process exits, to end inference. It must return within about a second."""

@@ -27,7 +27,9 @@ KINDS = {
     ),
     "tts": Kind("workers.audio.tts", ("/v1/audio/speech",), max_concurrency=2),
     "separation": Kind("workers.audio.separation", ("/v1/audio/separations",), max_concurrency=2),
-    "chat": Kind("workers.chat", ("/v1/chat/completions", "/v1/completions"), max_concurrency=32),
+    "chat": Kind(
+        "workers.chat", ("/v1/chat/completions", "/v1/completions"), max_concurrency=32, faster_in_float32=True
+    ),
     "vlm": Kind(
         "workers.vlm",
         (
@@ -39,9 +41,10 @@ KINDS = {
         ),
         max_concurrency=8,
         extra="vlm",
+        faster_in_float32=True,
     ),
-    "embedding": Kind("workers.vlm", ("/v1/embeddings",), max_concurrency=8, extra="vlm"),
-    "rerank": Kind("workers.vlm", ("/v1/rerank",), max_concurrency=8, extra="vlm"),
+    "embedding": Kind("workers.vlm", ("/v1/embeddings",), max_concurrency=8, extra="vlm", faster_in_float32=True),
+    "rerank": Kind("workers.vlm", ("/v1/rerank",), max_concurrency=8, extra="vlm", faster_in_float32=True),
 }
 
 # The import that shows an extra is installed.

@@ -36,7 +36,11 @@ def wire(limit_bytes: int) -> None:
     mx.set_wired_limit(limit_bytes)
 
 
+def trim() -> None:
+    mx.clear_cache()
+
+
 def release() -> None:
     """Unwire and free what MLX holds. On macOS, memory still wired when a process dies may stay lost."""
     wire(0)
-    mx.clear_cache()
+    trim()

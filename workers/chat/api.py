@@ -9,14 +9,11 @@ from typing import Any
 from workers.chat.reading import Delta, chat_deltas, text_deltas
 from workers.chat.request import ChatRequest, TextRequest, read_chat, read_text
 from workers.chat.upstream import Engine, Token
-from workers.text.errors import too_long
+from workers.text.errors import refuse_absurd_prompt
 from workers.text.server import Answer, Call, Events, event
 
 # While a long prompt is read or a tool call is written, a comment keeps clients and proxies from timing out.
 QUIET_SECONDS = 5
-
-# No text needs this much JSON a token. Tokenizing a body beyond it would hold up the whole batch, only to refuse it.
-MAX_BYTES_PER_TOKEN = 256
 
 # OpenAI's stand-in for minus infinity, which JSON can't carry.
 LEAST_LOGPROB = -9999.0
@@ -28,9 +25,7 @@ class ChatApi:
 
     async def answer(self, call: Call) -> Answer:
         request = read_chat(call.body) if call.path == "/v1/chat/completions" else read_text(call.body)
-        context_tokens = self._engine.context_tokens
-        if context_tokens and call.size_bytes > 2**20 + context_tokens * MAX_BYTES_PER_TOKEN:
-            raise too_long(f"{call.size_bytes} bytes", context_tokens)
+        refuse_absurd_prompt(call.size_bytes, self._engine.context_tokens)
         completion = _Completion(self._engine, request, call.model)
         return completion.events() if request.stream else await completion.whole()
 

@@ -9,13 +9,15 @@ import asyncio
 import threading
 import traceback
 from collections.abc import AsyncGenerator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm import server, utils
+from mlx_lm import server, tokenizer_utils, utils
 from mlx_lm.models.cache import LRUPromptCache
 
 from workers.chat.request import ChatOptions, ChatRequest, TextRequest
@@ -23,7 +25,7 @@ from workers.host import Host
 from workers.precision import widen
 from workers.protocol import LoadSpec
 from workers.text import checkpoint
-from workers.text.errors import ApiError, too_long, unsupported
+from workers.text.errors import ApiError, check_prompt_length, unsupported
 from workers.text.fields import read_options
 from workers.text.huggingface import govern_remote_code
 
@@ -36,6 +38,29 @@ _ONLY_MODEL = server.ModelDescription(model="default_model", draft="default_mode
 def import_architecture(architecture: str) -> None:
     with suppress(ValueError):  # the load will say that it is unknown, unless the model brings its own code
         utils._get_classes({"model_type": architecture})
+
+
+def _load_overlapped(
+    spec: LoadSpec,
+    path: str,
+    adapter_path: str | None = None,
+    tokenizer_config: dict[str, Any] | None = None,
+    return_config: bool = False,
+    **_: object,
+) -> tuple[Any, ...]:
+    """In place of `mlx_lm.load`. The tokenizer takes as long as a small model's weights, which need no Python."""
+    model, config = utils.load_model(Path(path), lazy=True, trust_remote_code=spec.trust_remote_code)
+    if adapter_path is not None:
+        model = utils.load_adapters(model, adapter_path)
+        model.eval()
+    if spec.float32:
+        model.set_dtype(mx.float32, lambda dtype: dtype in (mx.float16, mx.bfloat16))
+    with ThreadPoolExecutor(1) as thread:
+        tokenizer = thread.submit(utils.load_tokenizer, path, tokenizer_config, config.get("eos_token_id"))
+        mx.eval(model.parameters())
+    if spec.float32:
+        widen(model)  # what isn't a parameter
+    return (model, tokenizer.result(), config) if return_config else (model, tokenizer.result())
 
 
 @dataclass(frozen=True)
@@ -229,14 +254,13 @@ class Engine(server.ResponseGenerator):  # type: ignore[misc]
 
     def _load(self) -> None:
         provider = self.model_provider
+        server.load = partial(_load_overlapped, self._spec)
         provider.load_default()
-        models = [model for model in (provider.model, provider.draft_model) if model is not None]
-        if self._spec.float32:
-            for model in models:
-                widen(model)
-        mx.eval([model.parameters() for model in models])
         self.tokenizer = provider.tokenizer
         self.vocabulary_size: int = self._config.get("vocab_size") or len(self.tokenizer)
+        # Many models have more outputs than tokens, and one of those would kill the thread in this detokenizer.
+        if isinstance(detokenizer := self.tokenizer._detokenizer, tokenizer_utils.SPMStreamingDetokenizer):
+            detokenizer.tokenmap += [b""] * (self.vocabulary_size - len(detokenizer.tokenmap))
 
     def _next_request(self, timeout: float | None = None) -> Any:
         while (request := super()._next_request(timeout)) is not None and request[0].unwanted:
@@ -257,13 +281,10 @@ class Engine(server.ResponseGenerator):  # type: ignore[misc]
             except Exception as error:
                 raise ApiError(f"Correct the messages. The model's chat template can't use them: {error}") from None
         prompt = result[0]
-        if not prompt:
-            raise ApiError("The prompt is empty. Send at least one token.")
+        check_prompt_length(len(prompt), self.context_tokens)
         if max(prompt) >= self.vocabulary_size:
             raise ApiError(f"Remove token {max(prompt)} from the prompt: ids are below {self.vocabulary_size}.")
         if self.context_tokens is not None:
-            if len(prompt) >= self.context_tokens:
-                raise too_long(f"{len(prompt)} tokens", self.context_tokens)
             args.max_tokens = min(args.max_tokens, self.context_tokens - len(prompt))
         return result
 

@@ -4,6 +4,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+# No text needs this much JSON a token. Tokenizing a prompt beyond it would hold up other requests, only to refuse it.
+MAX_BYTES_PER_TOKEN = 256
+
 _TYPES = {403: "permission_error", 404: "not_found_error"}
 
 
@@ -26,11 +29,23 @@ def unsupported(what: str, advice: str = "Leave it out.") -> ApiError:
     return ApiError(f"This model's worker does not support {what}. {advice}", code="unsupported_parameter")
 
 
-def too_long(size: str, context_tokens: int) -> ApiError:
+def _too_long(size: str, context_tokens: int) -> ApiError:
     return ApiError(
         f"The prompt has {size}, and the model's context holds {context_tokens} tokens with the answer. Shorten it.",
         code="context_length_exceeded",
     )
+
+
+def refuse_absurd_prompt(size_bytes: int, context_tokens: int | None) -> None:
+    if context_tokens is not None and size_bytes > 2**20 + context_tokens * MAX_BYTES_PER_TOKEN:
+        raise _too_long(f"{size_bytes} bytes", context_tokens)
+
+
+def check_prompt_length(prompt_tokens: int, context_tokens: int | None) -> None:
+    if prompt_tokens == 0:
+        raise ApiError("The prompt is empty. Send at least one token.")
+    if context_tokens is not None and prompt_tokens >= context_tokens:
+        raise _too_long(f"{prompt_tokens} tokens", context_tokens)
 
 
 def explain(error: ValidationError) -> str:

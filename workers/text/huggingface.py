@@ -1,5 +1,6 @@
 """Workarounds for transformers, which both text backends use for tokenizers and processors."""
 
+import os
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -13,6 +14,8 @@ _UNTRUSTED = (
 
 def warm(architecture: str | None) -> Iterator[object]:
     """transformers imports most of itself on first use, which would otherwise be in the middle of a load."""
+    # The backends set this too, but after the import here. Without it, every start warns that PyTorch is missing.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     for name in ("numpy", "huggingface_hub.hf_api", "transformers", "transformers.models.auto.tokenization_auto"):
         yield import_module(name)
     from tokenizers import Tokenizer, models
@@ -29,27 +32,30 @@ def warm(architecture: str | None) -> Iterator[object]:
         yield CONFIG_MAPPING[architecture]
 
 
-def govern_remote_code(trusted: bool, config: dict[str, Any]) -> None:
+def govern_remote_code(trusted: bool, config: dict[str, Any]) -> list[Exception]:
     """Let the registry alone decide whether a model's own code runs.
 
     mlx-vlm passes `trust_remote_code=True` for most processors, and elsewhere neither backend passes anything, at
-    which transformers asks on the terminal.
+    which transformers asks on the terminal. Refusals are added to the list that this returns, because a loader that
+    tries several classes reports only that none worked.
     """
     if config.get("model_file") and not trusted:
         raise PermissionError(_UNTRUSTED)
     dynamic = import_module("transformers.dynamic_module_utils")
     original = dynamic.resolve_trust_remote_code
+    refusals: list[Exception] = []
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        refusals.append(PermissionError(_UNTRUSTED))
+        raise refusals[-1]
 
     def decide(
         trust_remote_code: bool | None, model_name: str, has_local_code: bool, has_remote_code: bool, *_: Any, **__: Any
     ) -> bool:
         needed = has_remote_code and not has_local_code
         if needed and not trusted:
-            raise PermissionError(_UNTRUSTED)
+            refuse()
         return trusted and (needed or bool(trust_remote_code))
-
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise PermissionError(_UNTRUSTED)
 
     for name, module in list(sys.modules.items()):
         if name.startswith("transformers.") and vars(module).get("resolve_trust_remote_code") is original:
@@ -57,3 +63,4 @@ def govern_remote_code(trusted: bool, config: dict[str, Any]) -> None:
     if not trusted:
         # The one function that executes such a file, for any caller that doesn't ask first.
         vars(dynamic)["get_class_in_module"] = refuse
+    return refusals

@@ -13,6 +13,7 @@ _IMPORTS = (
     "transformers.models.auto.processing_auto",
     "mlx_vlm",
     "fastapi",
+    "psutil",
     "mlx_vlm.server",
     "workers.text.server",
     "workers.vlm.api",

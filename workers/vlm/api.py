@@ -83,7 +83,9 @@ def _failure(turn: Turn, status: int, message: object) -> Exception:
     if status == 404:
         return ApiError(f"{message}. Send the whole conversation in `input`.", status=404, code="not_found")
     if status >= 500 and turn.submitted:
-        return ApiError(f"The model failed: {message}. Its log has the traceback.", status=500, code="inference_failed")
+        return ApiError(
+            f"The model failed, and its log has the traceback: {message}", status=500, code="inference_failed"
+        )
     return ApiError(f"Correct the request. {str(message).removeprefix('An unexpected error occurred: ')[:1000]}")
 
 

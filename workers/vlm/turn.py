@@ -1,10 +1,13 @@
 """One request's way through mlx-vlm, which passes it between tasks and threads with no handle to hold it by."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from workers.access import Forbidden
+from workers.text.errors import ApiError
 from workers.text.stops import StopScanner
 from workers.vlm.request import Prepared
 
@@ -20,8 +23,17 @@ class Turn:
     submitted: bool = False  # the prompt is built, so a failure from here on isn't the request's fault
     admitted: bool = False
     cancelled: bool = False
-    refusal: Exception | None = None  # mlx-vlm turns every exception into a 500, so the real one waits here
+    refusal: Exception | None = None
     source: Any = None
+
+    @contextmanager
+    def keeping_refusal(self) -> Iterator[None]:
+        """mlx-vlm turns every exception into a 500 of its own, so the real one waits here."""
+        try:
+            yield
+        except (ApiError, Forbidden) as error:
+            self.refusal = error
+            raise
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -20,12 +20,11 @@ from fastapi import HTTPException
 from mlx_vlm import embedding_loader, server, tools, utils
 from mlx_vlm.server import anthropic, embeddings, generation, openai, reranking, responses_state, schemas
 
-from workers.access import Forbidden
 from workers.host import Host
 from workers.precision import widen
 from workers.protocol import LoadSpec
 from workers.text import checkpoint
-from workers.text.errors import ApiError, too_long, unsupported
+from workers.text.errors import ApiError, check_prompt_length, refuse_absurd_prompt, unsupported
 from workers.text.huggingface import govern_remote_code
 from workers.vlm import media
 from workers.vlm.request import VlmOptions
@@ -55,7 +54,7 @@ def import_architecture(architecture: str) -> None:
 
 def load(spec: LoadSpec, adapter_path: str | None = None) -> tuple[Any, Any, Any]:
     """The model, its processor and its config."""
-    govern_remote_code(spec.trust_remote_code, checkpoint.text_config(spec.path))
+    refusals = govern_remote_code(spec.trust_remote_code, checkpoint.text_config(spec.path))
     generation.get_trust_remote_code = _app.get_trust_remote_code = lambda: spec.trust_remote_code
     logging.getLogger("mlx_vlm.server").addFilter(_is_news)
     try:
@@ -63,7 +62,7 @@ def load(spec: LoadSpec, adapter_path: str | None = None) -> tuple[Any, Any, Any
             spec.path, adapter_path, model_kind=_MODEL_KINDS[spec.kind]
         )
     except HTTPException as error:
-        raise ValueError(error.detail) from error
+        raise (refusals[0] if refusals else ValueError(error.detail)) from error
     # Every route gets its model from here, so no field of a request can load another.
     server.get_cached_model = lambda *_, **__: loaded
     return loaded
@@ -76,6 +75,7 @@ def load_generator(spec: LoadSpec, host: Host, options: VlmOptions) -> "Generato
         "draft_model": checkpoint.local_folder("draft_model", options.draft_model),
         "apc_enabled": cache_bytes > 0,
         "apc_memory_max_gb": cache_bytes / 2**30,
+        "apc_memory_reserve_gb": 0.0,  # the router keeps the reserve; this one would refuse requests on a full machine
         "apc_disk_enabled": False,  # it would keep prompts in the user's home folder
         "token_queue_timeout": None,  # the router has the stall clock
     }
@@ -173,27 +173,24 @@ class Generator(generation.ResponseGenerator):  # type: ignore[misc]
 
     def _preprocess_request(self, *args: Any, **kwargs: Any) -> Any:
         inputs = super()._preprocess_request(*args, **kwargs)
-        prompt_tokens = inputs["input_ids"].size
-        if self.context_tokens is not None and prompt_tokens >= self.context_tokens:
-            refusal = CURRENT.get().refusal = too_long(f"{prompt_tokens} tokens", self.context_tokens)
-            raise refusal
+        with CURRENT.get().keeping_refusal():
+            check_prompt_length(inputs["input_ids"].size, self.context_tokens)
         return inputs
 
     def _cpu_preprocess(
         self, prompt: str, images: Any = None, audio: Any = None, videos: Any = None, **more: Any
     ) -> Any:
-        try:
+        with CURRENT.get().keeping_refusal():
+            refuse_absurd_prompt(len(prompt), self.context_tokens)
             return self._checked_inputs(prompt, images, audio, videos, more)
-        except (ApiError, Forbidden) as error:
-            CURRENT.get().refusal = error
-            raise
 
     def _checked_inputs(self, prompt: str, images: Any, audio: Any, videos: Any, more: dict[str, Any]) -> Any:
         images = images and [media.image(source, self._spec) for source in images]
         audio = audio and [media.audio(source, self._spec) for source in audio]
         if audio and len(audio) > 1 and not getattr(self.processor, "supports_multiple_audio", False):
             raise unsupported("several audio clips", "Join them into one.")
-        if (images or audio or videos) and self.processor is self.tokenizer and not hasattr(self.model, "vision_tower"):
+        text_only = self.processor is self.tokenizer and not hasattr(self.processor, "image_processor")
+        if text_only and (images or audio or videos):
             raise unsupported("images, audio or video", "The model reads only text.")
         try:
             inputs = super()._cpu_preprocess(prompt, images, audio, videos, **more)

@@ -1,0 +1,20 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workers.text.checkpoint import context_tokens
+from workers.text.stops import StopScanner
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.text("ab", max_size=4)), st.text("ab", min_size=1, max_size=4))
+def test_text_is_cut_at_the_stop_sequence_however_it_arrives(pieces, stop):
+    scanner = StopScanner([stop])
+    assert "".join(map(scanner.feed, pieces)) + scanner.flush() == "".join(pieces).partition(stop)[0]
+    assert (scanner.matched == stop) == (stop in "".join(pieces))
+
+
+def test_position_scaling_lengthens_the_context_once():
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 32768}
+    assert context_tokens({"max_position_embeddings": 32768, "rope_scaling": yarn}) == 131072
+    assert context_tokens({"max_position_embeddings": 131072, "rope_scaling": yarn}) == 131072
+    assert context_tokens({"model_type": "mamba"}) is None
