@@ -16,7 +16,8 @@ def widen(model: Any) -> None:
     for module in model.modules():
         # A module is a dict of its arrays and containers; its other attributes are ordinary ones.
         for key, value in list(module.items()):
-            module[key] = _widened(value)
+            if (wide := _widened(value)) is not value:
+                module[key] = wide
         for name, value in list(vars(module).items()):
             if isinstance(value, mx.Dtype) and value in _HALF:
                 setattr(module, name, mx.float32)

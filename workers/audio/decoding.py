@@ -77,9 +77,7 @@ async def decode(
     def work() -> Recording:
         # Opened without creating it: if the request has ended by now, the file must stay deleted.
         with target.open("r+b") as file, _wav_writer(file, rate) as output:
-            for pcm in _resampled(_frames(source, max_seconds), rate):
-                if cancelled.is_set():
-                    break
+            for pcm in _resampled(_frames(_Source(source, cancelled), max_seconds), rate):
                 output.writeframesraw(pcm)
                 progress()
             if not output.getnframes():
@@ -100,8 +98,8 @@ def _wav_writer(target: IO[bytes], rate: int) -> wave.Wave_write:
     return output
 
 
-def _frames(source: IO[bytes], max_seconds: float) -> Iterator[av.AudioFrame]:
-    with av.open(_Unnamed(source), "r", container_options=_SAFE_INPUT, metadata_errors="ignore") as container:
+def _frames(source: "_Source", max_seconds: float) -> Iterator[av.AudioFrame]:
+    with av.open(source, "r", container_options=_SAFE_INPUT, metadata_errors="ignore") as container:
         if not container.streams.audio:
             return
         seconds = 0.0
@@ -120,17 +118,29 @@ def _frames(source: IO[bytes], max_seconds: float) -> Iterator[av.AudioFrame]:
                 yield frame
 
 
-class _Unnamed:
-    """A file without its name, so that FFmpeg judges it by content alone."""
+class _Source:
+    """A file without its name, so that FFmpeg judges it by content alone. It ends early once cancelled."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.tell = file.read, file.tell
+    def __init__(self, file: IO[bytes], cancelled: threading.Event) -> None:
         self._file = file
+        self._cancelled = cancelled
+        self._is_wav = file.read(4) == b"RIFF"
+        file.seek(0)
+
+    def read(self, size: int) -> bytes:
+        return b"" if self._cancelled.is_set() else self._file.read(size)
+
+    def seekable(self) -> bool:
+        # In a WAV that it can seek in, FFmpeg searches any padding after the audio for tags, at about 1 MB a second.
+        return not self._is_wav
+
+    def tell(self) -> int:
+        return -1 if self._file.closed else self._file.tell()
 
     def seek(self, offset: int, whence: int) -> int:
         try:
             return self._file.seek(offset, whence)
-        except (OSError, OverflowError):
+        except (OSError, OverflowError, ValueError):
             return -1  # a damaged header can point anywhere
 
 

@@ -6,7 +6,7 @@ otherwise, cuts off long text in other languages, and speaks a whole paragraph b
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,21 +36,25 @@ class Kokoro(Speaker):
         self._folder = Path(spec.path) / "voices"
         fallback = DEFAULT_VOICE if DEFAULT_VOICE in self.voices or not self.voices else self.voices[0]
         self._default_voice = str(self.options.get("voice", fallback))
+        # A lexicon is large enough that it should be in memory when the router measures this worker.
+        self._phonemizer(self._default_voice, None)
 
     def speak(self, script: Script) -> Iterator[tuple[Samples, int]]:
         names = [name.strip() for name in (script.voice or self._default_voice).split(",")]
         if len(names) > MAX_BLENDED_VOICES:
             raise ApiError(f"`voice` may blend at most {MAX_BLENDED_VOICES} voices.")
         styles = mx.stack([self._style(name) for name in names]).mean(axis=0)
-        # A voice's name starts with the letter of its language.
-        named = re.match(rf"([{''.join(phonemes.LANGUAGES)}])[fm]_", Path(names[0]).name)
-        language = script.extras.get("lang_code") or self.options.get("lang_code") or (named[1] if named else "a")
-        phonemize = phonemes.phonemizer_for(language)
+        phonemize = self._phonemizer(names[0], script.extras.get("lang_code"))
         for passage in _passages(script.text):
             for sounds in textwrap.wrap(phonemize(passage), MAX_PHONEMES):
                 # A voice holds one style for each length of input.
                 style = styles[min(len(sounds), len(styles)) - 1]
                 yield to_samples(self.model(sounds, style, script.speed)), self.rate
+
+    def _phonemizer(self, voice: str, language: str | None) -> Callable[[str], str]:
+        # A voice's name starts with the letter of its language.
+        named = re.match(rf"([{''.join(phonemes.LANGUAGES)}])[fm]_", Path(voice).name)
+        return phonemes.phonemizer_for(language or self.options.get("lang_code") or (named[1] if named else "a"))
 
     def _style(self, name: str) -> Any:
         if name in self.voices:

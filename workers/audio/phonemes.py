@@ -1,13 +1,13 @@
 """Text to the phonemes that Kokoro reads: with misaki, which it was trained on, or else with eSpeak alone.
 
-misaki can't be installed on Python 3.13 or later. It also wants a spaCy tagger that is in no package index, and left
-to itself runs pip for it in the middle of a request.
+misaki can't be installed on Python 3.13 or later. It also wants a spaCy tagger that is no ordinary dependency, and
+left to itself runs pip for it in the middle of a request.
 """
 
 import importlib
 import importlib.util
+import tempfile
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from workers.audio.errors import ApiError
@@ -34,7 +34,6 @@ _TAGS = {
     **dict.fromkeys(".!?", "."),
     **dict.fromkeys([":", ";", "-", "--", "—", "\u2013", "...", "…"], ":"),
     **dict.fromkeys("$£€", "$"),
-    **dict.fromkeys(["a", "A"], "DT"),
     **dict.fromkeys(["in", "In", "vs", "vs."], "IN"),
     ",": ",",
     "(": "-LRB-",
@@ -42,7 +41,11 @@ _TAGS = {
     "“": "``",
     "”": "''",
     "I": "PRP",
+    "a": "DT",
 }
+_BEFORE_A_VERB = {"to", "i", "we", "you", "they", "will", "would", "can", "could", "should", "must", "please", "n't"}
+
+_phonemizers: dict[str, Callable[[str], str]] = {}
 
 
 def check_installed() -> None:
@@ -60,14 +63,21 @@ def phonemizer_for(language: str) -> Callable[[str], str]:
     letter = _LETTERS.get(language.lower(), language.lower())
     if letter not in LANGUAGES:
         raise ApiError(f"Kokoro has no `lang_code` {language[:50]!r}. Use one of: {', '.join(LANGUAGES)}.")
-    return _phonemizer(letter)
+    if letter not in _phonemizers:
+        # phonemizer loads a temporary copy of eSpeak's library, and deletes it in an exit hook that workers skip.
+        previous = tempfile.tempdir
+        with tempfile.TemporaryDirectory() as tempfile.tempdir:
+            try:
+                _phonemizers[letter] = _phonemizer(letter)
+            finally:
+                tempfile.tempdir = previous
+    return _phonemizers[letter]
 
 
 def _has_misaki() -> bool:
     return all(map(importlib.util.find_spec, ["misaki", "spacy", "num2words", "phonemizer", "espeakng_loader"]))
 
 
-@cache
 def _phonemizer(letter: str) -> Callable[[str], str]:
     name = LANGUAGES[letter]
     if letter in "jz":
@@ -110,12 +120,18 @@ def _english(british: bool) -> Any:
 
 
 def _tagged(tokens: Any) -> Any:
-    """Tag by rule. Without a tagger, a word such as "record" always gets its most common reading."""
+    """Tag by rule. That covers punctuation and amounts, but only guesses at words with two readings, like "record"."""
     for token in tokens:
         if token.text == '"':
             token.tag_ = "``" if token.i == 0 or token.nbor(-1).whitespace_ else "''"
         elif token.text == "-" and not token.whitespace_:
             token.tag_ = "HYPH"
+        elif token.text in _TAGS:
+            token.tag_ = _TAGS[token.text]
+        elif token.like_num:
+            token.tag_ = "CD"
+        elif token.i == 0 or token.nbor(-1).tag_ in (".", "``"):
+            token.tag_ = "DT" if token.text == "A" else "XX"
         else:
-            token.tag_ = _TAGS.get(token.text, "CD" if token.like_num else "XX")
+            token.tag_ = "VB" if token.nbor(-1).lower_ in _BEFORE_A_VERB else "XX"
     return tokens

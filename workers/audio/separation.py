@@ -11,14 +11,14 @@ from typing import Any
 
 from aiohttp import web
 
-from workers.audio import decoding, encoding, remote_code, server, upstream
+from workers.audio import decoding, encoding, server, upstream
 from workers.audio.decoding import Recording
 from workers.audio.inference import Inference
 from workers.audio.speaker import to_samples
 from workers.audio.uploads import read_form
 from workers.host import Host
-from workers.precision import widen
 from workers.protocol import LoadSpec
+from workers.text.huggingface import govern_remote_code
 
 # Both tracks go back inside one JSON body, which at this length is about 460 MB.
 MAX_AUDIO_SECONDS = 1800
@@ -58,14 +58,13 @@ def _load(spec: LoadSpec) -> Any:
     # Given any other model's folder, SAM-Audio would build its largest size and leave the weights random.
     if not {"audio_codec", "transformer"} <= json.loads((Path(spec.path) / "config.json").read_bytes()).keys():
         raise ValueError("Separation needs a SAM-Audio model, such as mlx-community/sam-audio-large-fp16.")
-    remote_code.enforce(spec.trust_remote_code)
+    govern_remote_code(spec.trust_remote_code, {})
     with warnings.catch_warnings():
         # Missing or damaged weights are only a warning to it.
         warnings.filterwarnings("error", "Could not load weights|Weights not found")
         model = SAMAudio.from_pretrained(spec.path)
     _load_text_encoder(model.text_encoder)
-    if spec.float32:
-        widen(model)
+    upstream.read_weights(model, spec)
     return model
 
 

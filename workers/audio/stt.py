@@ -29,7 +29,8 @@ def warm(architecture: str | None) -> Iterator[None]:
 
 def serve(spec: LoadSpec, host: Host) -> None:
     inference = Inference(host)
-    model = upstream.load("stt", spec)
+    whisper.overlap_loading(spec)
+    model = upstream.load("stt", spec, lazy=True)
     recognizer = (whisper.Whisper if upstream.family(model) == "whisper" else Recognizer)(model, spec)
     max_seconds = upstream.max_audio_seconds(spec, MAX_AUDIO_SECONDS)
     transcriber = Transcriber(spec, inference, recognizer, max_seconds)

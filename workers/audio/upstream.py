@@ -10,13 +10,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from workers.audio import remote_code
 from workers.audio.errors import ApiError
 from workers.precision import widen
 from workers.protocol import LoadSpec
-
-# Keys of a model's `options` that are meant for mlx-swap, not for the model.
-_OWN_OPTIONS = {"max_audio_seconds", "float32"}
+from workers.text.huggingface import govern_remote_code
 
 # In steps, the deepest first, because a load can only cut in between two of them.
 _COMMON_IMPORTS = (
@@ -33,6 +30,8 @@ _COMMON_IMPORTS = (
     "transformers:AutoConfig",
     "transformers:AutoTokenizer",
 )
+# Importing one of these downloads and loads a codec, which a spare must not hold.
+_LOAD_ON_IMPORT = ("llama", "qwen3")
 
 
 def import_each(names: Iterable[str]) -> Iterator[None]:
@@ -56,21 +55,31 @@ def _evaluate_constants() -> None:
 def warm(category: str, architecture: str | None) -> Iterator[None]:
     yield from import_each([*_COMMON_IMPORTS, f"mlx_audio.{category}.utils", f"mlx_audio.{category}.models"])
     name = sys.modules[f"mlx_audio.{category}.utils"].MODEL_REMAPPING.get(architecture, architecture)
+    if name in _LOAD_ON_IMPORT:
+        return
     if name and name.isidentifier() and importlib.util.find_spec(f"mlx_audio.{category}.models.{name}"):
         yield from import_each([f"mlx_audio.{category}.models.{name}"])
 
 
-def load(category: str, spec: LoadSpec) -> Any:
+def load(category: str, spec: LoadSpec, lazy: bool = False) -> Any:
+    """With `lazy`, the weights are read after the model's post-load hook, not before it."""
     from mlx_audio.utils import get_model_name_parts
 
-    remote_code.enforce(spec.trust_remote_code)
+    # Many models pass `trust_remote_code=True` to transformers, whatever their caller wants.
+    govern_remote_code(spec.trust_remote_code, {})
     folder = Path(spec.path)
     # Some architectures are known only by their repo's name, which a snapshot's path doesn't reliably give.
     name_parts = get_model_name_parts(spec.repo_id or folder.name)
-    model = importlib.import_module(f"mlx_audio.{category}.utils").load_model(folder, model_name_parts=name_parts)
+    utils = importlib.import_module(f"mlx_audio.{category}.utils")
+    model = utils.load_model(folder, lazy=lazy, model_name_parts=name_parts)
+    read_weights(model, spec)
+    return model
+
+
+def read_weights(model: Any, spec: LoadSpec) -> None:
     if spec.float32:
         widen(model)
-    return model
+    mx.eval(model.parameters())
 
 
 def family(model: Any) -> str:
@@ -79,7 +88,7 @@ def family(model: Any) -> str:
 
 
 def model_options(spec: LoadSpec) -> dict[str, Any]:
-    return {name: value for name, value in spec.options.items() if name not in _OWN_OPTIONS}
+    return {name: value for name, value in spec.options.items() if name != "max_audio_seconds"}
 
 
 def max_audio_seconds(spec: LoadSpec, default: float) -> float:

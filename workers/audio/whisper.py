@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -21,6 +23,7 @@ IMPORTS = (
     "transformers:WhisperProcessor",
     "transformers:WhisperConfig",
     "transformers:AutoFeatureExtractor",
+    "multiprocessing.synchronize",  # for the lock of a progress bar that is never shown
 )
 
 # mlx-audio makes the spectrogram of all that it is given at once, at more than 2 GB an hour.
@@ -30,6 +33,25 @@ STREAMED_PIECE_SECONDS = 30
 CUT_SEARCH_SECONDS = 5
 _WINDOW_FRAMES = 3000
 _FRAMES_PER_SECOND = 100
+
+
+def overlap_loading(spec: LoadSpec) -> None:
+    """Make a lazy load of Whisper read the weights while it builds the tokenizer, which takes about as long."""
+    from mlx_audio.stt.models.whisper import Model
+
+    build_tokenizer = Model.post_load_hook
+
+    def both(model: Any, folder: Path) -> Any:
+        if spec.float32:
+            model.set_dtype(mx.float32)
+        weights = model.parameters()
+        with ThreadPoolExecutor(1) as thread:
+            built = thread.submit(build_tokenizer, model, folder)
+            # In one call, because this thread would wait for the GIL between several.
+            mx.eval(weights)
+        return built.result()
+
+    Model.post_load_hook = staticmethod(both)
 
 
 class Whisper(Recognizer):
