@@ -50,7 +50,11 @@ class BackgroundHandler(logging.Handler):
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
+        try:
+            text = self.format(record)
+        except Exception:
+            self.handleError(record)  # a faulty log call must not fail the code that made it
+            return
         if self._dropped:
             message = f"{self._dropped} log lines were dropped, as nothing read them"
             text = self.format(logging.makeLogRecord({"msg": message, "levelname": "WARNING"})) + "\n" + text
@@ -81,4 +85,5 @@ def configure(level: str, as_json: bool) -> None:
     handler.setFormatter(_JsonFormat() if as_json else _TextFormat())
     handler.addFilter(_NoWireBytes())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)  # or they would land among JSON lines as plain text
     logging.getLogger("router").setLevel(level.upper())

@@ -1,8 +1,8 @@
 """Putting a changed registry in force, or leaving the running one alone."""
 
 import asyncio
-import contextlib
 import dataclasses
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from router.config import Config, ConfigError, Sources, load
 from router.config.resolved import RESTART_KEYS
 from router.journal import Happening, What
 from router.pool.pool import Pool
+
+log = logging.getLogger(__name__)
 
 # Polling the file also sees a replaced link or an editor's rename, and on any file system.
 POLL_SECONDS = 0.5
@@ -36,6 +38,7 @@ class Reloader:
         self._sources, self._pool = sources, pool
         self._read_stamp = read_stamp
         self._lock = asyncio.Lock()
+        self._running: set[asyncio.Task[Changes]] = set()
         self.error: str | None = None
         self.needs_restart: list[str] = []
 
@@ -48,10 +51,26 @@ class Reloader:
                     await self.try_reload()
 
     async def try_reload(self) -> None:
-        with contextlib.suppress(ConfigError):  # it is in the journal
+        try:
             await self.reload()
+        except ConfigError:
+            pass  # it is in the journal
+        except Exception:
+            log.exception("reloading the registry failed")  # and the next save must still be noticed
 
     async def reload(self) -> Changes:
+        # A caller that hangs up must not stop it halfway, with the file noted as read but not in force.
+        task = asyncio.create_task(self._reload())
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return await asyncio.shield(task)
+
+    def _finished(self, task: asyncio.Task[Changes]) -> None:
+        self._running.discard(task)
+        if not task.cancelled():
+            task.exception()  # marks it as seen, in case the caller has gone
+
+    async def _reload(self) -> Changes:
         async with self._lock:
             old = self._pool.registry.config
             try:

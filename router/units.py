@@ -1,18 +1,24 @@
 """Sizes and durations as people write and read them."""
 
-import math
 import re
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_NUMBER = r"(\d{1,18}(?:\.\d*)?|\.\d+)"
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(rf"{_NUMBER}\s*(ms|sec|s|min|m|h|d)\s*")
+_SPELLINGS = {
+    0.001: "ms",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_SECONDS = {unit: seconds for seconds, units in _SPELLINGS.items() for unit in units.split()}
+_DURATION_PART = re.compile(rf"(?<![\d.]){_NUMBER}\s*({'|'.join(_SECONDS)})(?![a-z])\s*")
 
 
 def parse_size(text: str, machine_bytes: int) -> int:
     match = re.fullmatch(rf"{_NUMBER}\s*([a-z%]*)", text.strip().lower())
-    if match and (number := float(match[1])) > 0 and math.isfinite(number):
+    if match and (number := float(match[1])) > 0:
         if match[2] == "%" and number <= 100:
             return int(machine_bytes * number / 100)
         if match[2] in _BYTES:
@@ -33,9 +39,9 @@ def parse_duration(text: str) -> float:
 
 
 def format_size(size_bytes: float) -> str:
-    if size_bytes >= 10**9:
+    if size_bytes >= 999.5 * 10**6:
         return f"{size_bytes / 10**9:.1f} GB"
-    if size_bytes >= 10**6:
+    if size_bytes >= 999.5 * 10**3:
         return f"{size_bytes / 10**6:.0f} MB"
     return f"{size_bytes / 10**3:.0f} KB" if size_bytes >= 10**3 else f"{size_bytes:.0f} B"
 

@@ -10,9 +10,13 @@ from typing import Any
 
 from workers.kinds import EXTRA_MODULES, KINDS
 
-_SEPARATION_TYPES = frozenset({"sam_audio", "samaudio"})
-# Speech models that are built on a language model and declare themselves as one.
-_SPEECH_NAMES = frozenset({"tts", "orpheus", "outetts", "soprano", "vyvotts", "maya1"})
+# SAM-Audio, the one family that the separation worker runs, has no model_type. The worker looks for these too.
+_SEPARATION_KEYS = frozenset({"audio_codec", "transformer"})
+# Many speech models are built on a language model and declare themselves as one, so that only the name tells.
+_NAMES = {
+    "stt": frozenset({"asr", "stt"}),
+    "tts": frozenset({"tts", "orpheus", "outetts", "soprano", "vyvotts", "maya1"}),
+}
 
 
 @dataclass(frozen=True)
@@ -24,24 +28,28 @@ class Detection:
 def detect(folder: Path, config: dict[str, Any], name: str) -> Detection:
     """`name` is the last part of the hub id or folder. Parent folders say nothing about a model."""
     model_type = architecture(config) or ""
-    classes = " ".join(map(str, config.get("architectures") or []))
+    classes = str(config.get("architectures") or "")
     words = set(re.split(r"[^a-z0-9]+", name.lower()))
-    is_language_model = "ForCausalLM" in classes or "LMHead" in classes
     runs_as_chat = model_type in _model_types("mlx_lm")
+    is_language_model = "ForCausalLM" in classes or "LMHead" in classes or (runs_as_chat and not classes)
+    if config.keys() >= _SEPARATION_KEYS:
+        return Detection("separation")
     if "ForSequenceClassification" in classes or words & {"rerank", "reranker"}:
         return Detection("rerank")
-    if (folder / "modules.json").exists() or words & {"embed", "embedding"}:
+    if (folder / "modules.json").exists() or words & {"embed", "embedding", "embeddings"}:
         return Detection("embedding")
     audio = _audio_kinds({model_type} if model_type else words)
-    if len(audio) == 1 and not (is_language_model and runs_as_chat):
+    if named := [kind for kind in audio if words & _NAMES[kind]]:
+        audio = named
+    if len(audio) == 1 and (named or not runs_as_chat):
         return Detection(audio[0])
     if "vision_config" in config and not (audio and not runs_as_chat):
         return Detection("chat" if runs_as_chat and not is_installed("vlm") else "vlm")
-    if is_language_model and words & _SPEECH_NAMES:
+    if (is_language_model and words & _NAMES["tts"]) or (model_type == "llama" and "acoustic_dim" in config):
         return Detection("tts")
     if (is_language_model and runs_as_chat) or (not audio and (is_language_model or runs_as_chat)):
         return Detection("chat", ("vlm", *audio))
-    return Detection(None, tuple(audio or KINDS))
+    return Detection(None, tuple(KINDS if runs_as_chat or not audio else audio))
 
 
 def architecture(config: dict[str, Any]) -> str | None:
@@ -55,8 +63,7 @@ def is_installed(kind: str) -> bool:
 
 
 def _audio_kinds(names: set[str]) -> list[str]:
-    tables = {"stt": _model_types("mlx_audio", "stt"), "tts": _model_types("mlx_audio", "tts")}
-    return [kind for kind, types in (tables | {"separation": _SEPARATION_TYPES}).items() if names & types]
+    return [kind for kind in ("stt", "tts") if names & _model_types("mlx_audio", kind)]
 
 
 def _package_folder(package: str) -> Path | None:

@@ -4,17 +4,22 @@
 """
 
 import json
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from router.catalog import hub
+from router.catalog.weights import MLX_SUFFIXES
 
-_WEIGHTS = (".safetensors", ".npz", ".pth")
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
 _SMALL = (".json", ".jsonl", ".txt", ".model", ".tiktoken", ".jinja", ".yaml", ".wav", ".vocab", ".spm")
 _OTHER_RUNTIMES = {"onnx", "openvino", "original", "coreml", "gguf"}
 _PARALLEL_FILES = 4
@@ -26,64 +31,93 @@ class DownloadFailed(Exception):
 
 
 def wanted_files(names: list[str], with_code: bool) -> list[str]:
-    suffixes = _WEIGHTS + _SMALL + ((".py",) if with_code else ())
+    suffixes = MLX_SUFFIXES + _SMALL + ((".py",) if with_code else ())
     names = [name for name in names if name.endswith(suffixes) and PurePosixPath(name).parts[0] not in _OTHER_RUNTIMES]
     if any(name.startswith("model") and name.endswith(".safetensors") for name in names):
         names = [name for name in names if not name.startswith("consolidated")]
     return names
 
 
-def download(repo_id: str, revision: str | None, with_code: bool, report: Callable[[int, int], None]) -> None:
+def download(
+    repo_id: str,
+    revision: str | None,
+    with_code: bool,
+    report: Callable[[int, int], None],
+    *,
+    token: str | None = None,
+    endpoint: str | None = None,
+) -> None:
     """`report` is called with the bytes done and the total, from several threads."""
-    from huggingface_hub import errors
+    from huggingface_hub import HfApi, errors
 
     try:
-        _download(repo_id, revision, with_code, report)
+        _download(HfApi(endpoint=endpoint, token=token), repo_id, revision, with_code, report)
     except errors.GatedRepoError as error:
         raise DownloadFailed("it is gated. Accept its terms on huggingface.co, and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
         raise DownloadFailed(f"it has no revision {revision!r}") from error
     except errors.RepositoryNotFoundError as error:
         raise DownloadFailed(NO_SUCH_MODEL) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise DownloadFailed("HF_HUB_OFFLINE is set, so the hub was not asked") from error
     except DownloadFailed:
         raise
     except Exception as error:
-        raise DownloadFailed(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}") from error
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        # By name, since the hub's client has changed its HTTP library between versions.
+        is_offline = type(error).__name__ in ("ConnectError", "ConnectTimeout")
+        raise DownloadFailed(f"the hub can't be reached ({cause})" if is_offline else cause) from error
 
 
-def _download(repo_id: str, revision: str | None, with_code: bool, report: Callable[[int, int], None]) -> None:
-    from huggingface_hub import HfApi, hf_hub_download
+def _download(
+    api: "HfApi", repo_id: str, revision: str | None, with_code: bool, report: Callable[[int, int], None]
+) -> None:
+    from huggingface_hub import hf_hub_download
 
-    info = HfApi().model_info(repo_id, revision=revision, files_metadata=True, timeout=30)
+    info = api.model_info(repo_id, revision=revision, files_metadata=True, timeout=30)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     names = wanted_files(list(sizes), with_code)
-    if not any(name.endswith(_WEIGHTS) for name in names):
+    if not any(name.endswith(MLX_SUFFIXES) for name in names):
         raise DownloadFailed("it has no weights that MLX can read. Look for a conversion under mlx-community")
     done = dict.fromkeys(names, 0)
-    total = sum(sizes[name] for name in names)
+    commit = info.sha
+    if not commit:
+        raise DownloadFailed("the hub did not say which commit it has")
+    failed = threading.Event()
 
-    def advance(name: str, position: int) -> None:
+    def advance(name: str, position: int, size: int) -> None:
+        if failed.is_set():
+            raise CancelledError  # the error that counts is another file's, and need not wait for this one
+        sizes[name] = sizes[name] or size  # a mirror may list no sizes
         done[name] = max(done[name], min(position, sizes[name]))
-        report(sum(done.values()), total)
+        report(sum(done.values()), sum(sizes[each] for each in names))
 
     def fetch(name: str) -> None:
-        bar = _silent_bar(lambda position: advance(name, position))
-        hf_hub_download(repo_id, name, revision=revision, tqdm_class=bar)
-        advance(name, sizes[name])
+        bar = _silent_bar(partial(advance, name))
+        # By commit, so that a push meanwhile can't mix two versions.
+        path = hf_hub_download(repo_id, name, revision=commit, tqdm_class=bar, token=api.token, endpoint=api.endpoint)
+        advance(name, size := os.path.getsize(path), size)
 
-    mark = hub.partial_mark(repo_id)
+    mark = hub.partial_mark(repo_id, commit)
     # A model that works offline must go on doing so if this download only fails to add to it.
-    was_whole = (snapshot := hub.cached_snapshot(repo_id, revision)) and snapshot.name == info.sha
-    if not was_whole:
+    if not hub.cached_snapshot(repo_id, commit):
         mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.write_text(info.sha or "")
-    report(0, total)
+        mark.touch()
+    hub.remove_abandoned_parts(repo_id)
+    report(0, sum(sizes[name] for name in names))
     with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
-        list(threads.map(fetch, names))
+        try:
+            for transfer in as_completed([threads.submit(fetch, name) for name in names]):
+                transfer.result()
+        except BaseException:
+            failed.set()
+            threads.shutdown(cancel_futures=True)
+            raise
     mark.unlink(missing_ok=True)
+    hub.point_to(repo_id, revision, commit)
 
 
-def _silent_bar(moved_to: Callable[[int], None]) -> Any:
+def _silent_bar(moved_to: Callable[[int, int], None]) -> Any:
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[misc]
@@ -92,7 +126,7 @@ def _silent_bar(moved_to: Callable[[int], None]) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            moved_to(int(self.n))
+            moved_to(int(self.n), int(self.total or 0))
 
     return Bar
 

@@ -56,18 +56,25 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
         raise Unusable(f"{folder} is not a folder, and {source!r} is not a Hugging Face id like 'owner/name'")
     if not (files := weights.in_folder(folder)):
         raise Unusable(f"{folder} has no weight files")
+    if not model.folder and not any(file.suffix in weights.MLX_SUFFIXES for file in files):
+        return None  # another program fetched its own format, and the hub may have MLX's too
     if files[0].suffix in (".gguf", ".onnx"):
         raise Unusable(f"MLX can't run {files[0].name}. Serve it with a `command`, such as llama-server")
     if missing := weights.missing_shards(folder):
         raise Unusable(f"{folder} lacks {missing[0]}")
     config = weights.read_json(folder / "config.json")
     given = model.entry.kind
-    found = detect.Detection(given) if given else detect.detect(folder, config, Path(source).name)
+    found = detect.Detection(given) if given else detect.detect(folder, config, _own_name(source, folder))
     if found.kind and (advice := missing_extra(found.kind)):
         raise Unusable(advice)
     # A listed model keeps its kind whatever route is asked for: its owner can set `kind`.
     others = () if model.listed and found.kind else (*filter(None, [found.kind]), *found.others)
     return Located(weights.weigh(files), folder, detect.architecture(config), found.kind, others)
+
+
+def _own_name(source: str, folder: Path) -> str:
+    in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return folder.parent.parent.name.rpartition("--")[2] if in_cache else Path(source).name or folder.name
 
 
 def _locate_command(model: Model, command: tuple[str, ...]) -> Located:
@@ -81,7 +88,7 @@ def _locate_command(model: Model, command: tuple[str, ...]) -> Located:
 
 
 def _weights_named(argument: str, base: Path) -> list[Path]:
-    path = base / argument
+    path = base / os.path.expanduser(argument)
     if os.path.isfile(path):
         return list(filter(os.path.isfile, weights.shards_of(path))) if path.suffix in weights.SUFFIXES else []
     if os.path.isdir(path):

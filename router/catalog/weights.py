@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+MLX_SUFFIXES = (".safetensors", ".npz", ".pth")
 SUFFIXES = (".safetensors", ".npz", ".gguf", ".pth", ".pt", ".bin", ".onnx")
 _LARGEST_HEADER_BYTES = 100 * 10**6
 _DEEPEST_FOLDER = 2

@@ -1,20 +1,38 @@
 """The `mlx-swap` command. Each subcommand imports what it needs when it runs, so that all of them start quickly."""
 
+from typing import Annotated
+
 import typer
 
-from router.cli import serve
+from router.cli import check, control, doctor, ps, pull, serve
 
 app = typer.Typer(
     help="One OpenAI-compatible address for more MLX models than fit in memory.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(context_settings={"allow_extra_args": True})(serve.serve)
+for command in (check.check, ps.ps, control.load, control.unload, control.logs, pull.pull, doctor.doctor):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"mlx-swap {version('mlx-swap')}")
+        raise typer.Exit
 
 
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
     pass
 
 

@@ -1,11 +1,14 @@
 """`mlx-swap serve`."""
 
+import logging
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
+
+from router.cli import options
+from router.cli.terminal import fail
 
 
 class LogFormat(StrEnum):
@@ -22,20 +25,23 @@ class LogLevel(StrEnum):
 
 def serve(
     context: typer.Context,
-    config: Annotated[Path | None, Option("--config", "-c", envvar="MLX_SWAP_CONFIG", help="The registry.")] = None,
+    config: options.Registry = None,
     host: Annotated[str | None, Option(help="The address to listen on. Default 127.0.0.1.")] = None,
     port: Annotated[str | None, Option(metavar="PORT", help="Default 8000.")] = None,
     max_resident_models: Annotated[str | None, Option(metavar="N", help="Default 0, no cap.")] = None,
     model_idle_ttl_seconds: Annotated[str | None, Option(metavar="SECONDS", help="Default 0, never.")] = None,
     memory_budget: Annotated[str | None, Option(metavar="SIZE", help="Like 24GB or 60%. Default auto.")] = None,
     allowed_origins: Annotated[list[str] | None, Option(help="Web origins that may call, besides local ones.")] = None,
-    no_auth: Annotated[bool, Option("--no-auth", help="Allow a non-loopback address without api_keys.")] = False,
+    no_auth: options.NoAuth = False,
     log_format: Annotated[LogFormat, Option(envvar="MLX_SWAP_LOG_FORMAT")] = LogFormat.TEXT,
     log_level: Annotated[
         LogLevel, Option(envvar="MLX_SWAP_LOG_LEVEL", help="debug logs each request.")
     ] = LogLevel.INFO,
 ) -> None:
-    """Run the router. Without a registry, local clients may name any Hugging Face id or folder."""
+    """Run the router.
+
+    Without a registry, local clients may name any Hugging Face id or folder.
+    """
     import uvloop
 
     from router import logs, server
@@ -56,5 +62,7 @@ def serve(
     try:
         uvloop.run(server.serve(Sources(config.expanduser() if config else None, flags, no_auth=no_auth)))
     except ConfigError as error:
-        typer.echo(str(error), err=True)
+        if log_format is LogFormat.TEXT:
+            fail(str(error))
+        logging.getLogger("router").error("%s", error)
         raise typer.Exit(1) from error

@@ -1,7 +1,7 @@
 """The registry file, environment variables and flags, resolved into one immutable `Config`."""
 
-from router.config.loading import Sources, load
+from router.config.loading import Sources, load, read_address
 from router.config.problems import ConfigError
 from router.config.resolved import Config, Model
 
-__all__ = ["Config", "ConfigError", "Model", "Sources", "load"]
+__all__ = ["Config", "ConfigError", "Model", "Sources", "load", "read_address"]

@@ -16,6 +16,7 @@ _UNUSED_KEYS = {
     "command": _BUILTIN_ONLY,
     "url": _BUILTIN_ONLY + _NEEDS_PROCESS,
 }
+_KEY = re.compile(r"[!-~]+")
 _SHELL_WORDS = {"&&", "||", "|", ";", ">", ">>", "2>&1", "&"}
 
 
@@ -27,6 +28,8 @@ def check(settings: Settings) -> Iterator[Problem]:
         for key, message in _check_entry(entry):
             yield Problem(("models", name, key), message)
         for alias in entry.aliases:
+            if not alias.strip() or not alias.isprintable():
+                yield Problem(("models", name, "aliases"), "an alias must be printable and not blank")
             if alias in owners:
                 taken = "the name of a model" if owners[alias] == alias else f"an alias of {owners[alias]!r}"
                 yield Problem(("models", name, "aliases", alias), f"{alias!r} is already {taken}")
@@ -35,7 +38,7 @@ def check(settings: Settings) -> Iterator[Problem]:
         if settings.models and name not in owners and not settings.allow_unlisted:
             yield Problem(("default_models", kind), f"no model is named {name!r}.{did_you_mean(name, owners)}")
     for key in ("api_keys", "admin_keys"):
-        if not all(re.fullmatch(r"[!-~]+", secret) for secret in getattr(settings, key)):
+        if not all(_KEY.fullmatch(secret) for secret in getattr(settings, key)):
             yield Problem((key,), "a key must be ASCII without spaces, and not empty")
     pins = [name for name, entry in settings.models.items() if entry.pinned]
     if 0 < settings.max_resident_models < len(pins):
@@ -63,6 +66,14 @@ def _check_entry(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "defaults", "`model` can't be a default. To send another name, use upstream_model"
     if entry.options.get("float32", "auto") not in (True, False, "auto", "on", "off"):
         yield "options", "float32 must be true, false or auto"
+    if entry.options.get("openblas", True) not in (True, False, "on", "off", "yes", "no"):
+        yield "options", "openblas must be true or false"
+    if not all(name and "=" not in name and name.isprintable() for name in entry.env):
+        yield "env", "expected `NAME: value` lines"
+    if entry.api_key and not _KEY.fullmatch(entry.api_key):
+        yield "api_key", "a key must be ASCII without spaces"
+    if entry.model and "://" in entry.model:
+        yield "model", "expected a Hugging Face id like owner/name, or a folder. A server's address goes in `url`"
 
 
 def _is_server_address(url: str) -> bool:
@@ -72,7 +83,7 @@ def _is_server_address(url: str) -> bool:
             parts.scheme in ("http", "https")
             and bool(parts.hostname)
             and parts.port != 0
-            and not (parts.query or parts.fragment or parts.username)
+            and not (parts.query or parts.fragment or "@" in parts.netloc)
         )
     except ValueError:
         return False

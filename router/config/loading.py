@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,17 @@ _MLX_AUDIO = {
 }
 _FLAGS = {"idle_ttl": "--model-idle-ttl-seconds"}
 _LISTS = ("allow_unlisted", "allow_paths", "api_keys", "admin_keys", "allowed_origins", "allowed_hosts")
+# What llama-swap and Ollama call the same things.
+_PEERS_WORDS = {"ttl": "idle_ttl", "keep_alive": "idle_ttl", "cmd": "command", "checkEndpoint": "health_path"}
 _PLAIN_WORDS = {
     "model_type": "expected `key: value` lines here, indented under it",
     "dict_type": "expected `key: value` lines here, indented under it",
     "tuple_type": "expected a list",
     "string_type": "expected text",
     "bool_parsing": "expected true or false",
+    "bool_type": "expected true or false",
+    "int_type": "expected a whole number",
+    "string_too_short": "this can't be empty",
     "int_parsing": "expected a whole number",
 }
 
@@ -43,17 +48,30 @@ class Sources:
 
 
 def load(sources: Sources) -> Config:
+    return _load(sources)
+
+
+def read_address(sources: Sources) -> tuple[str, int]:
+    """Where the router listens. The rest of the file may be mid-edit, or need variables that only the router has."""
+    settings = _load(replace(sources, no_auth=True), only=("host", "port")).settings
+    return settings.host, settings.port
+
+
+def _load(sources: Sources, only: tuple[str, ...] = ()) -> Config:
     source = document.read(sources.path) if sources.path else document.Document()
     problems: list[Problem] = []
     origins: dict[str | int, str] = {}
     overrides = {}
     for key, origin, text in _overrides(sources):
-        origins[key], overrides[key] = origin, _parse_override(key, text)
-    written = {key: value for key, value in source.data.items() if key not in overrides}
+        if not only or key in only:
+            origins[key], overrides[key] = origin, _parse_override(key, text)
+    written = {key: value for key, value in source.data.items() if key not in overrides and (not only or key in only)}
     data = variables.expand(written, sources.environ, problems) | overrides
     # A blank list of keys is more likely a slip, or half a save, than a wish to let everyone in.
     blank = [key for key in ("api_keys", "admin_keys") if data.get(key, ()) is None]
     problems += [Problem((key,), "no key is given. For none, remove this line or write []") for key in blank]
+    if data.get("models", ()) is None:
+        problems.append(Problem(("models",), "no model is indented under this line. For none, write `models: {}`"))
     if not problems:
         try:
             config = Config(Settings.model_validate(data), sources.path)
@@ -95,6 +113,11 @@ def _explain(error: ErrorDetails) -> Problem:
         here, elsewhere = (Entry, Settings) if in_entry else (Settings, Entry)
         if key[-1] in elsewhere.model_fields:
             return Problem(key, f"this key belongs {'at the top of the file' if in_entry else 'under a model'}")
-        return Problem(key, f"unknown key.{did_you_mean(str(key[-1]), here.model_fields)}")
+        name = str(key[-1])
+        if not in_entry and isinstance(error["input"], dict) and error["input"].keys() & {"model", "command", "url"}:
+            return Problem(key, "unknown key. If this is a model, indent it under `models:`")
+        return Problem(key, f"unknown key.{did_you_mean(_PEERS_WORDS.get(name, name), here.model_fields)}")
+    if error["type"] == "model_type" and len(key) == 2 and key[1] in Entry.model_fields | Settings.model_fields:
+        return Problem(key, "this is indented like a model's name. Indent it under its model, or not at all")
     message = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
     return Problem(key, message.replace("Input should be", "must be"))

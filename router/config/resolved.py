@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import json
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,7 +31,8 @@ def is_loopback(host: str) -> bool:
 
 
 def absolute(path: str, base: Path) -> Path:
-    return (base / Path(path).expanduser()).resolve()
+    # Unlike pathlib's, these raise nothing at a loop of links or an unknown `~user`.
+    return Path(os.path.realpath(base / os.path.expanduser(path)))
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Config:
         own = entry.model_fields_set
         inherited = {key: getattr(self.settings, key) for key in Tuning.model_fields if key not in own}
         source = entry.model
-        is_folder = source and (not HUB_ID.fullmatch(source) or (self.base / source).is_dir())
+        is_folder = source and (not HUB_ID.fullmatch(source) or os.path.isdir(self.base / source))
         return Model(
             name=name,
             entry=entry.model_copy(update=inherited),

@@ -161,4 +161,10 @@ def json_schema() -> dict[str, Any]:
             # These are Python's values, such as infinity for `off`, which would mislead in an editor.
             key.pop("default", None)
             key.pop("title", None)
+            forms = key.get("anyOf") or [{name: key.pop(name) for name in list(key) if name != "description"}]
+            types = {form["type"] for form in forms if isinstance(form.get("type"), str)}
+            if types & {"integer", "boolean"} or any("enum" in form for form in forms):
+                forms.append({"type": "string", "pattern": r"\$\{|^\d+$" if "integer" in types else r"\$\{"})
+            key.update({"anyOf": forms} if len(forms) > 1 else forms[0])
+    schema["$defs"]["Entry"]["oneOf"] = [{"required": [key]} for key in ("model", "command", "url")]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -67,5 +67,5 @@ Timeout = Annotated[float, _reader(_timeout, off=True), _TEXT_OR_NUMBER]
 Words = Annotated[
     tuple[str, ...],
     BeforeValidator(_as_list),
-    WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
+    WithJsonSchema({"type": ["array", "string"], "items": {"type": ["string", "number", "boolean"]}}),
 ]

@@ -10,6 +10,7 @@ from router.config.problems import KeyPath, Problem
 
 PORT = "${PORT}"
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
+_SHELL_FORM = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*):?[-=?+][^}]*\}")
 
 
 def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key: KeyPath = ()) -> Any:
@@ -26,6 +27,8 @@ def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key:
         return [expand(item, environ, problems, (*key, index)) for index, item in enumerate(value)]
     if not isinstance(value, str):
         return value
+    if re.search("[\0\ud800-\udfff]", value):
+        problems.append(Problem(key, "a backslash in double quotes made a character that can't be used. Use '...'"))
 
     def replace(match: re.Match[str]) -> str:
         if match[1] or (match[0] == PORT and field in ("command", "env")):
@@ -34,5 +37,8 @@ def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key:
             problems.append(Problem(key, f"the environment variable {match[2]} is not set"))
         return environ.get(match[2], match[0])
 
+    # A command may hand this form to `sh -c`, and a template or a prompt may simply contain it.
+    if field not in ("command", "options", "defaults", "aliases") and (unread := _SHELL_FORM.search(value)):
+        problems.append(Problem(key, f"only the plain form ${{{unread[1]}}} is read, with no default"))
     text = _VARIABLE.sub(replace, value)
     return os.path.expanduser(text) if field in ("command", "env") and text.startswith("~/") else text

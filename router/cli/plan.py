@@ -1,0 +1,97 @@
+"""What a registry would run, worked out by the code that `serve` uses, and put in words. No key is among them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from router.catalog.locate import Located, Unusable, locate_all
+from router.cli.terminal import NOTHING, duration, size
+from router.config import Config, Model
+from router.memory.learned import Learned, state_folder
+from router.pool.sizing import Sizing
+
+_HEADINGS = ("MODEL", "KIND", "MEMORY", "FILES", "STAYS", "SOURCE", "ALIASES")
+
+
+class Plan:
+    def __init__(self, config: Config) -> None:
+        """Raises ConfigError where `serve` would."""
+        self.config = config
+        self._found = locate_all(list(config.models.values()))
+        self._located = {name: files for name, files in self._found.items() if isinstance(files, Located)}
+        sizing = Sizing(config, Learned(state_folder()), self._located)
+        sizing.check_pins()
+        self._budget_bytes = sizing.budget_bytes
+        managed = [model for model in config.models.values() if not model.entry.url]
+        self._profiles = {model.name: sizing.profile(model, self._located.get(model.name)) for model in managed}
+
+    def settings(self) -> Iterator[tuple[str, str]]:
+        settings = self.config.settings
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        keys = f"{len(settings.api_keys)} for clients, {len(settings.admin_keys)} for admins"
+        yield "address", f"http://{host}:{settings.port}"
+        yield "keys", keys if settings.api_keys or settings.admin_keys else "none"
+        yield "budget", size(self._budget_bytes, "off") + (" (auto)" if settings.memory_budget is None else "")
+        yield "pressure", f"above {size(bar)} in use" if size(bar := settings.memory_pressure_threshold, "") else "off"
+        yield "resident", f"at most {settings.max_resident_models}" if settings.max_resident_models else "no cap"
+        yield "eviction", settings.eviction
+        if self.config.allow_unlisted:
+            yield "unlisted", ", ".join(self.config.allow_unlisted)
+        if settings.default_models:
+            yield "defaults", ", ".join(f"{kind}: {name}" for kind, name in settings.default_models.items())
+
+    def models(self) -> Iterator[tuple[str, ...]]:
+        yield _HEADINGS
+        for name, model in self.config.models.items():
+            profile = self._profiles.get(name)
+            memory = size(profile.expected_bytes, "unknown") if profile else NOTHING
+            aliases = ", ".join(model.entry.aliases) or NOTHING
+            yield name, self._kind(model), memory, self._files(model), _stay(model), self._source(model), aliases
+
+    def warnings(self) -> Iterator[str]:
+        """Trouble that `serve` starts in spite of, since it leaves the other models working."""
+        pins = [profile for profile in self._profiles.values() if profile.pinned]
+        room = self._budget_bytes - sum(pin.least_bytes for pin in pins)
+        for name, profile in self._profiles.items():
+            if isinstance(found := self._found[name], Unusable):
+                yield f"{name} can't be loaded: {found}"
+            elif found and self.config.models[name].builtin and found.kind is None:
+                yield f"{name}: its files don't tell its kind, so the first request's route will. Set `kind`"
+            if profile.pinned:
+                continue
+            if 0 < self.config.settings.max_resident_models <= len(pins):
+                yield f"{name} can never be loaded: pinned models take every place that max_resident_models allows"
+            elif profile.least_bytes > room:
+                limit = f"the pins leave {size(room, 'nothing')}" if pins else f"the budget is {size(room)}"
+                yield f"{name} can never be loaded: it needs {size(profile.least_bytes)}, and {limit}"
+
+    def _kind(self, model: Model) -> str:
+        files = self._located.get(model.name)
+        fallback = "unknown" if model.builtin else "command" if model.entry.command else "url"
+        return (files and files.kind) or model.entry.kind or fallback
+
+    def _files(self, model: Model) -> str:
+        found = self._found[model.name]
+        if isinstance(found, Unusable):
+            return "unusable"
+        if found is None:
+            return "to download"
+        if not found.weights.size_bytes:
+            return NOTHING
+        return f"{'cached' if model.builtin and not model.folder else 'local'}, {size(found.weights.size_bytes)}"
+
+    def _source(self, model: Model) -> str:
+        entry = model.entry
+        if entry.command:
+            # Any other argument may be a key.
+            files = self._located.get(model.name, Located())
+            weights = [Path(path).name for path, *_ in files.weights.stamp[:1]]
+            return " ".join([Path(entry.command[0]).name, "...", *weights])
+        return entry.url or str(model.folder or f"{entry.model}@{entry.revision or ''}".removesuffix("@"))
+
+
+def _stay(model: Model) -> str:
+    entry = model.entry
+    if entry.url or entry.pinned:
+        return "pinned" if entry.pinned else NOTHING
+    idle = duration(entry.idle_ttl, "")
+    return ("preloaded, " if entry.preload else "") + (f"until idle {idle}" if idle else "until evicted")
