@@ -5,23 +5,28 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import time
+from collections.abc import AsyncIterator
 from typing import Any
 
 from aiohttp import web
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from router.api import guards, status
-from router.api.service import SERVICE, Service
+from router.api.service import SERVICE
 from router.config import ConfigError
 from router.errors import ApiError
 from router.pool.output import Output
+from router.pool.pool import Pool
 
 VERSION = importlib.metadata.version("mlx-swap")
 POLL_SECONDS = 0.25
 STATUS_SECONDS = 1.0
 
 
-async def home(_: web.Request) -> web.Response:
+async def home(request: web.Request) -> web.Response:
+    if "text/html" in request.headers.get("Accept", ""):
+        return web.Response(status=302, headers={"Location": "/ui"})
     return web.json_response({"name": "mlx-swap", "version": VERSION, "message": "The status page is at /ui."})
 
 
@@ -36,11 +41,14 @@ async def metrics(request: web.Request) -> web.Response:
     return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
-def _snapshot(service: Service) -> dict[str, Any]:
+def _snapshot(request: web.Request) -> dict[str, Any]:
+    service = request.app[SERVICE]
     pool, reloader = service.pool, service.reloader
     config = pool.registry.config
     return {
         "version": VERSION,
+        "time": time.time(),  # happenings are dated by this clock, which may not be the reader's
+        "admin": guards.is_admin(request, config),
         "shutting_down": service.closing,
         "max_resident_models": config.settings.max_resident_models,
         "eviction": config.settings.eviction,
@@ -56,7 +64,7 @@ def _snapshot(service: Service) -> dict[str, Any]:
 
 
 async def get_status(request: web.Request) -> web.Response:
-    return web.json_response(_snapshot(request.app[SERVICE]))
+    return web.json_response(_snapshot(request))
 
 
 async def reload(request: web.Request) -> web.Response:
@@ -68,15 +76,28 @@ async def reload(request: web.Request) -> web.Response:
         raise ApiError(400, "invalid_registry", f"The running registry stays in force. {error}") from error
 
 
-def _output(request: web.Request, name: str | None) -> Output:
-    pool = request.app[SERVICE].pool
-    guards.require_admin(request, pool.registry.config)
-    if not name:
-        raise ApiError(400, "missing_model", "Name the model in the query, as ?model=NAME.")
-    name = pool.registry.names.resolve(name).model.name
-    if not pool.registry.is_real(name):
-        raise ApiError(404, "model_not_found", f"{name!r} has not been used yet.")
-    return pool.fleet.outputs.setdefault(name, Output(name))
+class _Tail:
+    """A reader's place in a model's output."""
+
+    def __init__(self, request: web.Request, name: str | None) -> None:
+        self._pool = pool = request.app[SERVICE].pool
+        guards.require_admin(request, pool.registry.config)
+        if not name:
+            raise ApiError(400, "missing_model", "Name the model in the query, as ?model=NAME.")
+        self._name = pool.registry.names.resolve(name).model.name
+        if not pool.registry.is_real(self._name):
+            raise ApiError(404, "model_not_found", f"{self._name!r} has not been used yet.")
+        self._output: Output | None = None
+        self._count = 0
+
+    def read(self) -> list[str]:
+        # A model that leaves the registry and comes back has a new buffer.
+        if (output := self._pool.fleet.outputs.get(self._name)) is not self._output:
+            self._output, self._count = output, 0
+        if output is None or output.count == self._count:
+            return []
+        lines, self._count = output.since(self._count), output.count
+        return lines
 
 
 async def _begin(request: web.Request, content_type: str) -> web.StreamResponse:
@@ -86,44 +107,61 @@ async def _begin(request: web.Request, content_type: str) -> web.StreamResponse:
     return response
 
 
+def _has_shut_down(pool: Pool) -> bool:
+    return pool.scheduler.table.shutdown_at is not None and pool.is_empty
+
+
+async def _polls(request: web.Request, *, admin_only: bool) -> AsyncIterator[None]:
+    """Each reader polls at its own pace, so a slow one costs nothing but its own place.
+
+    A stream lasts through a shutdown, when there is most to see, but not past a reload that withdraws its key.
+    """
+    pool = request.app[SERVICE].pool
+    config = pool.registry.config
+    while request.method != "HEAD":
+        if pool.registry.config is not config:
+            config = pool.registry.config
+            try:
+                guards.check(request, config, is_open=False)
+                if admin_only:
+                    guards.require_admin(request, config)
+            except ApiError:
+                return
+        is_last = _has_shut_down(pool)
+        yield
+        if is_last:
+            return
+        await asyncio.sleep(POLL_SECONDS)
+
+
 async def logs(request: web.Request) -> web.StreamResponse:
-    service, output = request.app[SERVICE], _output(request, request.query.get("model"))
+    tail = _Tail(request, request.query.get("model"))
     follow = request.query.get("follow", "").lower() in ("true", "1")
     response = await _begin(request, "text/plain")
-    count = 0
     with contextlib.suppress(ConnectionError):
-        while True:
-            lines, count = output.since(count), output.count
-            await response.write("".join(f"{line}\n" for line in lines).encode())
-            if not follow or service.closing:
+        async for _ in _polls(request, admin_only=True):
+            await response.write("".join(f"{line}\n" for line in tail.read()).encode())
+            if not follow:
                 break
-            await asyncio.sleep(POLL_SECONDS)
     return response
 
 
 async def events(request: web.Request) -> web.StreamResponse:
-    """Each reader polls at its own pace, so a slow one costs nothing but its own place."""
     service = request.app[SERVICE]
     pool = service.pool
-    output = _output(request, request.query["logs"]) if "logs" in request.query else None
+    tail = _Tail(request, request.query["logs"]) if "logs" in request.query else None
     response = await _begin(request, "text/event-stream")
-    last_id, count, status_due = 0, 0, 0.0
+    last_id, status_due = 0, 0.0
     with contextlib.suppress(ConnectionError):
-        while True:
+        async for _ in _polls(request, admin_only=tail is not None):
             news = [each for each in pool.journal.recent if each.id > last_id]
             batch: list[tuple[str, Any]] = [("happening", dataclasses.asdict(each)) for each in news]
             last_id = news[-1].id if news else last_id
-            if output and output.count > count:
-                batch.append(("log", {"model": request.query["logs"], "lines": output.since(count)}))
-                count = output.count
-            closing = service.closing
-            if news or closing or pool.clock.now() >= status_due:
-                batch.append(("status", _snapshot(service)))
+            if tail and (lines := tail.read()):
+                batch.append(("log", {"model": request.query["logs"], "lines": lines}))
+            if news or service.closing or pool.clock.now() >= status_due:
+                batch.append(("status", _snapshot(request)))
                 status_due = pool.clock.now() + STATUS_SECONDS
-            await response.write(
-                "".join(f"event: {name}\ndata: {json.dumps(data)}\n\n" for name, data in batch).encode()
-            )
-            if closing:
-                break
-            await asyncio.sleep(POLL_SECONDS)
+            text = "".join(f"event: {name}\ndata: {json.dumps(data)}\n\n" for name, data in batch)
+            await response.write(text.encode())
     return response

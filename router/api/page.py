@@ -5,15 +5,19 @@ from pathlib import Path
 from aiohttp import web
 
 FOLDER = Path(__file__).parent / "ui"
+# Not left to the system's table: with nosniff, a wrong entry there would keep the scripts from running.
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
 
 
 async def serve(request: web.Request) -> web.StreamResponse:
     name = request.match_info.get("file") or "index.html"
-    if name not in {path.name for path in FOLDER.glob("*.*")}:
+    path = next((path for path in FOLDER.iterdir() if path.name == name and path.suffix in _TYPES), None)
+    if path is None:
         raise web.HTTPNotFound
-    return web.FileResponse(FOLDER / name, headers=_HEADERS)
+    return web.FileResponse(path, headers={**_HEADERS, "Content-Type": f"{_TYPES[path.suffix]}; charset=utf-8"})

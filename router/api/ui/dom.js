@@ -1,0 +1,34 @@
+// Elements are changed in place, so that focus, a selection or a half-made click survives each update.
+// Whatever comes from the router is set as text, never as markup.
+
+const COLOURS = 8;
+const keyed = new WeakMap();
+const colours = new Map();
+
+export const find = (selector, within = document) => within.querySelector(selector);
+
+export function setText(element, text) {
+  if (element.textContent !== String(text)) element.textContent = text;
+}
+
+/** Make `parent` hold one copy of a template for each of `items`, a list of [key, value]. */
+export function syncList(parent, template, items, update) {
+  const before = keyed.get(parent) ?? new Map();
+  const create = () => find(template).content.firstElementChild.cloneNode(true);
+  const after = new Map(items.map(([key]) => [key, before.get(key) ?? create()]));
+  for (const [key, element] of before) if (!after.has(key)) element.remove();
+  let next = parent.firstElementChild;
+  for (const [key, value] of items) {
+    const element = after.get(key);
+    update(element, value);
+    if (element === next) next = next.nextElementSibling;
+    else parent.insertBefore(element, next);
+  }
+  keyed.set(parent, after);
+}
+
+/** A model keeps its colour for as long as the page is open. */
+export function paint(element, model) {
+  if (!colours.has(model)) colours.set(model, colours.size % COLOURS);
+  element.style.setProperty("--colour", `var(--model-${colours.get(model)})`);
+}

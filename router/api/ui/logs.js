@@ -1,0 +1,57 @@
+// One model's output. The choice of model is part of the event stream's address, so changing it reconnects.
+
+import { find, setText } from "./dom.js";
+
+const LINES_KEPT = 1000;
+const NEAR_END_PIXELS = 24;
+
+const chooser = find("#log-model");
+const pane = find("#log");
+let offered = null;
+
+export const loggedModel = () => chooser.value;
+
+export function onLogChoice(listener) {
+  chooser.addEventListener("change", () => {
+    clearLog();
+    listener();
+  });
+}
+
+export function openLog(model) {
+  chooser.value = model;
+  chooser.dispatchEvent(new Event("change"));
+  find("#logs").scrollIntoView({ block: "nearest" });
+  chooser.focus({ preventScroll: true });
+}
+
+export function closeLog() {
+  chooser.value = "";
+  clearLog();
+}
+
+export function clearLog() {
+  pane.replaceChildren();
+}
+
+export function showLogChoices({ models, admin }) {
+  const names = admin ? models.filter((model) => model.source !== "url").map((model) => model.id) : [];
+  if (JSON.stringify(names) !== offered) {
+    const chosen = chooser.value;
+    offered = JSON.stringify(names);
+    chooser.replaceChildren(new Option("Choose a model", ""), ...names.map((name) => new Option(name, name)));
+    if (names.includes(chosen)) chooser.value = chosen;
+    else closeLog();
+  }
+  chooser.disabled = !admin;
+  const note = chooser.value ? "It has printed nothing yet." : "Choose a model to follow what its worker prints.";
+  setText(find("#log-note"), admin ? note : "Logs need an admin key.");
+}
+
+export function addLogLines({ model, lines }) {
+  if (model !== chooser.value) return;
+  const following = pane.scrollHeight - pane.scrollTop - pane.clientHeight < NEAR_END_PIXELS;
+  pane.append(...lines.map((line) => Object.assign(document.createElement("div"), { textContent: line })));
+  for (let extra = pane.childElementCount - LINES_KEPT; extra > 0; extra--) pane.firstElementChild.remove();
+  if (following) pane.scrollTop = pane.scrollHeight;
+}

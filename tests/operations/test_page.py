@@ -1,0 +1,227 @@
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.operations.slow_hub import slow_hub
+from tests.support.router import wait_for
+
+PATIENCE_MS = 60_000
+MARKUP = "<img src=x onerror=alert(1)><b>&amp;'\"#?%"
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+expect.set_options(timeout=PATIENCE_MS)
+
+# The lowest WCAG contrast of any text on the page, against all that is painted behind it.
+LOWEST_CONTRAST = """() => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (const colour of colours) { pen.fillStyle = colour; pen.fillRect(0, 0, 1, 1); }
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (each) => each ? [...behind(each.parentElement), getComputedStyle(each).backgroundColor] : [];
+  const texts = [...document.querySelectorAll("body *")]
+    .filter((each) => each.checkVisibility() && !each.children.length && each.textContent.trim());
+  const ratios = texts.map((each) => luminance(behind(each)) / luminance([getComputedStyle(each).color]));
+  return Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
+}"""
+
+
+# Not for the whole session: while Playwright runs, its event loop is in the way of async tests.
+@pytest.fixture(scope="module")
+def browser(program):
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser, router):
+    """In every test, the page must raise no error, break no policy, call only its router, and keep keys out of URLs."""
+    urls, problems = [], []
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE_MS)
+        context.on("request", lambda request: urls.append(request.url))
+        page = context.new_page()
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
+        yield page
+    assert not [each for each in problems if "Failed to load resource" not in each]  # any 4xx logs that
+    assert all(url.startswith(f"{router.url}/") and "secret" not in url for url in urls)
+
+
+def visit(page, router, **registry):
+    router.start(**registry)
+    page.goto(f"{router.url}/ui")
+
+
+def row(page, name):
+    return page.locator("#models tbody tr").filter(has=page.get_by_text(name, exact=True))
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def give_key(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def test_the_buttons_load_and_unload_and_the_page_says_why_a_model_went(page, router):
+    models = {name: router.standin(name, memory="600MB") for name in "ab"}
+    visit(page, router, models=models, memory_budget="1GB")
+    button(page, "Load a").click()
+    expect(row(page, "a")).to_contain_text("ready")
+    expect(page.locator("#legend li")).to_have_text(["a600 MB", "free400 MB"])
+    width = "(bar) => bar.firstElementChild.offsetWidth / bar.offsetWidth"
+    wait_for(lambda: page.locator("#bar").evaluate(width) == pytest.approx(0.6, abs=0.01))
+
+    button(page, "Load b").press("Enter")
+    expect(row(page, "b")).to_contain_text("ready")
+    expect(row(page, "a")).to_contain_text(re.compile(r"unloaded.*evicted .* ago \(budget\)"))
+    expect(page.locator("#happenings li").nth(1)).to_contain_text(re.compile(r"evicted a \(budget\).* for b"))
+    expect(page.locator(".lane")).to_have_text(["a", "b"])
+    expect(page.locator(".stay[data-ending=evicted]")).to_have_count(1)
+
+    expect(button(page, "Unload b")).to_be_focused()
+    button(page, "Unload b").click()
+    expect(row(page, "b")).to_contain_text("(manual)")
+    assert router.model("b")["pid"] is None
+
+    page.get_by_label("Filter models").fill("no such")
+    expect(page.get_by_text("No model matches.")).to_be_visible()
+
+
+def test_the_queue_names_what_holds_a_request_up_and_force_clears_it(page, router, threads):
+    visit(page, router, models={name: router.standin(name) for name in "ab"}, max_resident_models=1, fair_wait=0)
+    expect(page.get_by_text("No request is waiting.")).to_be_visible()
+    with router.stream("a", chunks=2, hang_after=1):
+        waiter = threads.submit(router.ask, "b")
+        expect(page.locator("#queue li")).to_contain_text(re.compile(r"b1 request, for.*'a' has been running POST"))
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        button(page, "Force unload a").click()
+        assert router.model("a")["in_flight"] == 1
+        page.once("dialog", lambda dialog: dialog.accept())
+        button(page, "Force unload a").click()
+        expect(page.get_by_text("No request is waiting.")).to_be_visible()
+        assert waiter.result().status_code == 200
+
+
+def test_a_failed_load_and_a_broken_registry_are_explained(page, router):
+    models = {"a": router.standin("a", "--fail-while", router.registry_path)}
+    visit(page, router, models=models)
+    button(page, "Load a").click()
+    expect(page.locator("#banners")).to_contain_text("the weights are corrupt")
+    expect(row(page, "a")).to_contain_text(re.compile("failed.*the weights are corrupt"))
+    button(page, "Dismiss").click()
+    router.write(models=models, idle_tll="1m")
+    expect(page.locator("#banners")).to_contain_text("idle_ttl")
+    router.write(models=models)
+    expect(page.locator("#banners")).to_be_empty()
+
+
+def test_it_asks_for_a_key_and_offers_only_what_that_key_may_do(page, router):
+    visit(page, router, models={"a": router.standin("a")}, api_keys=["secret-user"], admin_keys=["secret-admin"])
+    expect(page.get_by_label("API key")).to_be_focused()
+    give_key(page, "secret-wrong")
+    expect(page.get_by_role("alert")).to_contain_text("did not accept")
+
+    give_key(page, "secret-user")
+    expect(page.get_by_text("This key can only watch")).to_be_visible()
+    expect(button(page, "Load a")).to_be_disabled()
+    expect(page.get_by_text("Logs need an admin key.")).to_be_visible()
+
+    button(page, "Change key").click()
+    give_key(page, "secret-admin")
+    button(page, "Load a").click()
+    page.reload()
+    expect(button(page, "Unload a")).to_be_enabled()
+
+    button(page, "Forget key").click()
+    page.reload()
+    expect(page.get_by_label("API key")).to_be_visible()
+    expect(page.locator("#dashboard")).to_be_hidden()
+
+
+def test_names_and_log_lines_stay_text_and_fit_a_phone(page, router, threads):
+    name = MARKUP + "w" * 80
+    models = {name: router.standin("a", env=UNBUFFERED, aliases=[f"{MARKUP}2"], max_concurrency=1)}
+    page.set_viewport_size({"width": 320, "height": 640})
+    visit(page, router, models=models)
+    button(page, f"Load {name}").click()
+    button(page, f"Log of {name}").click()
+    with router.stream(name, print_lines=1, print_text=name * 3, chunks=2, hang_after=1):
+        waiter = threads.submit(router.ask, name)
+        expect(page.get_by_role("log")).to_have_text(f"line 0 {name * 3}")
+        for place in ("#legend", "#queue", "#models", "#lanes", "#happenings", "#log-model"):
+            expect(page.locator(place)).to_contain_text(name)
+        assert page.locator("main img, main b").count() == 0
+        for width in (320, 390, 780, 1000):
+            page.set_viewport_size({"width": width, "height": 640})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert waiter.result().is_success
+
+
+def test_the_log_follows_one_model_and_keeps_its_last_lines(page, router):
+    visit(page, router, models={name: router.standin(name, env=UNBUFFERED) for name in "ab"})
+    lines = page.locator("#log div")
+    router.ask("a", print_lines=900, print_text="early")
+    button(page, "Log of a").click()
+    expect(lines).to_have_count(900)
+    router.ask("a", print_lines=200, print_text="late")
+    expect(lines.last).to_have_text("line 199 late")
+    expect(lines).to_have_count(1000)
+    assert page.locator("#log").evaluate("(log) => log.scrollHeight - log.scrollTop - log.clientHeight") < 2
+    router.ask("b", print_lines=1, print_text="other")
+    button(page, "Log of b").click()
+    expect(lines).to_have_text(["line 0 other"])
+    expect(page.locator("#happenings li")).to_have_count(2)
+
+
+def test_light_and_dark_follow_the_system_and_both_are_legible(page, router):
+    models = {"a": router.standin("a"), "b": router.standin("b"), "c": {"command": ["false", "${PORT}"]}}
+    visit(page, router, models=models, max_resident_models=1)
+    assert [router.ask(name).status_code for name in "cab"] == [502, 200, 200]
+    expect(row(page, "b")).to_contain_text("ready")
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        background = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        assert (int(re.findall(r"\d+", background)[0]) < 128) == (scheme == "dark")
+        assert page.evaluate(LOWEST_CONTRAST) >= 4.5
+
+
+def test_a_download_shows_its_progress(page, router):
+    with slow_hub() as (address, go_on):
+        env = {"HF_ENDPOINT": address, "HF_HOME": str(router.folder), "HF_HUB_CACHE": str(router.folder / "hub")}
+        env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DOWNLOAD_TIMEOUT": "120", "HF_TOKEN": "", "NO_PROXY": "127.0.0.1"}
+        visit(page, router, models={"a": {"model": "some/model"}}, spare_workers=0, env=env)
+        button(page, "Load a").click()
+        expect(row(page, "a")).to_contain_text(re.compile("downloading.*21 MB of 42 MB"))
+        expect(page.get_by_role("progressbar", name="Download of a")).to_have_js_property("value", 0.5)
+        expect(page.locator("#queue")).to_contain_text("downloading")
+        go_on.set()
+        expect(page.get_by_role("progressbar")).to_be_hidden()
+
+
+def test_it_reconnects_by_itself_and_shows_only_the_new_routers_history(page, router):
+    visit(page, router, models={name: router.standin(name) for name in "ab"}, memory_budget="off")
+    router.ask("a")
+    expect(page.locator("#happenings")).to_contain_text("loaded a")
+    router.stop()
+    expect(page.locator("#connection")).to_have_text("Reconnecting")
+    router.start("--port", router.port)
+    router.ask("b")
+    expect(page.locator("#connection")).to_have_text("Live")
+    expect(page.locator("#happenings li")).to_have_text([re.compile("loaded b")])
+    expect(page.locator("#budget")).to_contain_text("no budget")
+
+
+def test_only_the_pages_own_files_are_served_and_a_browser_is_sent_to_it(router):
+    get = router.start(spare_workers=0).client.get
+    assert "default-src 'self'" in get("/ui").headers["Content-Security-Policy"]
+    assert get("/ui/").text == get("/ui").text
+    assert get("/ui/main.js").headers["Content-Type"].startswith("text/javascript")
+    assert [get(f"/ui/{name}").status_code for name in ("..%2Fpage.py", "%2Fetc%2Fhosts", "none.js")] == [404] * 3
+    assert get("/", headers={"Accept": "text/html,*/*"}).headers["Location"] == "/ui"
+    assert get("/").json()["name"] == "mlx-swap"
