@@ -24,7 +24,8 @@ class Awake:
         if busy and self._program and (self._process is None or self._process.poll() is not None):
             try:
                 # -i holds off idle sleep, and -w ends that when the router exits, however it does.
-                self._process = subprocess.Popen([self._program, "-i", "-w", str(os.getpid())], start_new_session=True)
+                command = [self._program, "-i", "-w", str(os.getpid())]
+                self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
             except OSError as error:
                 log.warning("can't keep the machine awake: %s", error)
                 self._program = None
