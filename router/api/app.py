@@ -70,10 +70,14 @@ async def _front_door(request: web.Request, handler: Handler) -> web.StreamRespo
         return _preflight(request) if guards.is_preflight(request) else await handler(request)
     except ApiError as error:
         return _answer(error)
-    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-        advice = "" if error.status == 405 else " Clients' base URL should end in /v1."
-        message = f"There is no route for {request.method} {request.path[:100]}.{advice}"
-        return _answer(ApiError(error.status, "unknown_route", message))
+    except web.HTTPNotFound:
+        message = f"There is no route for {request.method} {request.path[:100]}. Clients' base URL should end in /v1."
+        return _answer(ApiError(404, "unknown_route", message))
+    except web.HTTPMethodNotAllowed as error:
+        allowed = error.headers["Allow"]
+        response = _answer(ApiError(405, "method_not_allowed", f"{request.path[:100]} takes only {allowed}."))
+        response.headers["Allow"] = allowed
+        return response
     except ConnectionError:
         return _answer(ApiError(499, "client_closed", "The client closed the connection."))
     except Exception:
@@ -101,6 +105,6 @@ async def _add_cors(request: web.Request, response: web.StreamResponse) -> None:
     if origin := request.headers.get("Origin"):
         response.headers.add("Vary", "Origin")
         allowed = request.app[SERVICE].pool.registry.config.settings.allowed_origins
-        if guards.is_allowed_origin(origin, request.headers.get("Host"), allowed):
+        if guards.is_allowed_origin(origin, None, allowed):  # the router's own origin needs no permission
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "*"

@@ -12,7 +12,7 @@ from router.errors import ApiError
 from router.pool.lease import Lease
 from router.proxy import sockets
 from router.proxy.body import BLOCK_BYTES, Body, apply_splices
-from router.proxy.call import UPSTREAM_PREFIX, Call, make_call, read_call, upstream_call
+from router.proxy.call import UPSTREAM_PREFIX, Call, make_call, read_call, upstream_call, wants_socket
 from router.proxy.json_fields import JsonFields, parse_small
 from router.proxy.receive import receive
 from router.proxy.relay import Relay, Unreached
@@ -32,7 +32,7 @@ async def forward(request: web.Request) -> web.StreamResponse:
     pool = service.pool
     seen = Observation(request.path, pool.clock.now())
     body = Body(service.spool, pool.registry.config.settings.max_body_size)
-    is_socket = request.headers.get("Upgrade", "").lower() == "websocket"
+    is_socket = wants_socket(request)
     service.forwarding += not is_socket
     try:
         if is_socket:
@@ -105,8 +105,7 @@ async def _forward_socket(request: web.Request, service: Service, body: Body, se
     client, first_message, relay = None, None, None
     try:
         if request.path == NAMED_LATER_ROUTE:
-            offered = [name for name in sockets.offered_protocols(request) if not name.startswith(sockets.KEY_PROTOCOL)]
-            client = await sockets.accept(request, offered[:1])
+            client = await sockets.accept(request, sockets.protocols_without_key(request)[:1])
             call, first_message = await _read_first_message(request, service, client, body)
             _admit(request, service, call, seen)
         else:

@@ -31,6 +31,7 @@ def _card(pool: Pool, name: str, model: Model) -> dict[str, Any]:
         # What Anthropic's clients require.
         "type": "model",
         "display_name": name,
+        "lifecycle": "active",
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
     }
 

@@ -11,6 +11,8 @@ from router.units import format_size
 
 BLOCK_BYTES = 2**20
 ALL_IN_MEMORY_BYTES = 32 * 2**20
+# These stay in memory regardless, so that one model's long queue doesn't send every small request through the disk.
+SMALL_BYTES = 16 * 1024
 # All bodies on disk together may take this many times max_body_size, and at least the floor.
 ON_DISK_BODIES = 8
 ON_DISK_FLOOR_BYTES = 2 * 10**9
@@ -52,7 +54,7 @@ class Body:
         self._buffer += data
         self.size += len(data)
         self._spool.memory_bytes += len(data)
-        return len(self._buffer) > BLOCK_BYTES or self._spool.memory_bytes > ALL_IN_MEMORY_BYTES
+        return len(self._buffer) > (SMALL_BYTES if self._spool.memory_bytes > ALL_IN_MEMORY_BYTES else BLOCK_BYTES)
 
     async def flush(self) -> None:
         data, self._buffer = self._buffer, bytearray()

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -21,6 +22,9 @@ from router.proxy.receive import receive
 from router.units import parse_duration
 
 UPSTREAM_PREFIX = "/upstream/"
+_SOCKET_SUFFIX = "/realtime"  # of the built-in workers' routes that are WebSockets
+_PARENT_SEGMENT = re.compile(r"[/\\]\.\.(?:[/\\;]|$)")
+_LONGEST_DURATION = 100
 
 
 @dataclass(slots=True)
@@ -47,13 +51,15 @@ def make_call(request: web.Request, names: Names, body: Body, fields: Fields | N
     path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
     query = UrlEncodedFields(raw_query.encode(errors="replace")) if raw_query else None
     given = _value("model", fields, query)
-    name = given or names.default_for(request.path)
+    name = names.default_for(request.path) if given is None else given
     if not isinstance(name, str):
         raise _no_model(request, name, unread=fields is None and body.size > 0)
     target = names.resolve(name)
     model = target.model
-    if model.builtin and request.method != "POST" and "Upgrade" not in request.headers:
-        raise ApiError(405, "method_not_allowed", f"{name!r} takes POST requests, not {request.method}.")
+    if not model.builtin:
+        _check_path(request.path)
+    elif request.method != "POST" or request.path.endswith(_SOCKET_SUFFIX):
+        _check_socket_route(request, name)
     call = Call(
         model, request.path, f"{request.method} {path[:100]}", path, headers.to_worker(request.headers, model, name)
     )
@@ -69,6 +75,24 @@ def make_call(request: web.Request, names: Names, body: Body, fields: Fields | N
     if raw_query:
         call.raw_path = f"{path}?{raw_query}"
     return call
+
+
+def wants_socket(request: web.Request) -> bool:
+    return request.headers.get("Upgrade", "").lower() == "websocket"
+
+
+def _check_socket_route(request: web.Request, name: str) -> None:
+    """The worker would refuse it too, but only after a load, and perhaps an eviction."""
+    is_socket_route = request.path.endswith(_SOCKET_SUFFIX)
+    if not (is_socket_route and wants_socket(request)):
+        wanted = "a WebSocket" if is_socket_route else "POST requests"
+        raise ApiError(405, "method_not_allowed", f"On {request.path[:100]}, {name!r} takes only {wanted}.")
+
+
+def _check_path(decoded_path: str) -> None:
+    """A server that resolved `..` would let the client out of a `url` model's base path, with that model's key."""
+    if ".." in decoded_path and _PARENT_SEGMENT.search(decoded_path):
+        raise ApiError(400, "invalid_path", "A path may not have a `..` segment.")
 
 
 def _edit(call: Call, target: Target, sent_name: str | None, fields: Fields | None, raw_query: str) -> str:
@@ -96,6 +120,7 @@ def upstream_call(request: web.Request, names: Names) -> Call:
             404, "unknown_route", f"{name!r} is a built-in model. /upstream/ is for `command` and `url` ones."
         )
     rest = "/" + "/".join(segments[count:])
+    _check_path(unquote(rest))
     return Call(
         model,
         None,
@@ -137,7 +162,8 @@ def _no_model(request: web.Request, name: Any, unread: bool) -> ApiError:
 def _keep_alive_seconds(value: Any) -> float:
     text = f"{value:f}" if isinstance(value, float) else str(value).strip()
     try:
-        seconds = parse_duration(text.removeprefix("-"))
+        # The parser's time grows with the square of the length.
+        seconds = parse_duration(text.removeprefix("-") if len(text) <= _LONGEST_DURATION else "")
     except ValueError as error:
         message = '`keep_alive` must be seconds or a duration like "5m". 0 unloads at once, and a negative one never.'
         raise ApiError(400, "invalid_keep_alive", message) from error

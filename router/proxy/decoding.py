@@ -16,6 +16,8 @@ ENCODINGS = ("gzip", "x-gzip", "deflate", "zstd")
 _BLOCK_BYTES = 256 * 1024
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _MOST_FRAMES = 1000  # empty ones would cost time without ever reaching the size limit
+# HTTP allows a window of 8 MiB, where the library's default would let each request hold 128.
+_ZSTD_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}
 
 
 class Decoder:
@@ -31,7 +33,9 @@ class Decoder:
         self._frames += 1
         if self._frames > _MOST_FRAMES:
             raise self._broken(f"it has more than {_MOST_FRAMES} frames")
-        return zstd.ZstdDecompressor() if self._encoding == "zstd" else zlib.decompressobj(_GZIP_OR_ZLIB)
+        if self._encoding == "zstd":
+            return zstd.ZstdDecompressor(options=_ZSTD_WINDOW)
+        return zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         more = True

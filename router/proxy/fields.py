@@ -34,7 +34,12 @@ class Fields(ABC):
     def splices(self, overrides: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Splice]:
         spans = self.spans()
         given = {span.name.removesuffix("[]") for span in spans if not span.blank}
-        changes = {name: value for name, value in defaults.items() if name.removesuffix("[]") not in given}
+        # Null is how an alias takes away one of its model's defaults.
+        changes = {
+            name: value
+            for name, value in defaults.items()
+            if value is not None and name.removesuffix("[]") not in given
+        }
         changes |= overrides
         splices = [
             Splice(span.start, span.end, self.encode(changes[span.name])) for span in spans if span.name in changes
@@ -54,5 +59,5 @@ def form_pairs(fields: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, value in fields.items():
         if isinstance(value, list):
             yield from ((name.removesuffix("[]") + "[]", form_text(item)) for item in value)
-        elif value is not None:
+        else:
             yield name, form_text(value)

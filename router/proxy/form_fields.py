@@ -1,6 +1,7 @@
 """The fields of a multipart or URL-encoded form."""
 
 import re
+from collections.abc import Mapping
 from email.message import Message
 from typing import Any
 from urllib.parse import quote_plus, unquote_plus, urlencode
@@ -31,6 +32,7 @@ class MultipartFields(Fields):
         self._body = body
         self._dashed = b"--" + boundary.encode()
         self._spans: list[Span] = []
+        self._bodiless: set[int] = set()  # where a part's headers and the next boundary share one line break
         self.values: dict[str, str] = {}
         opens_at_once = body.read(0, len(self._dashed)) == self._dashed and self._is_delimiter(0)
         self._first = position = 0 if opens_at_once else self._next_delimiter(0)
@@ -63,12 +65,18 @@ class MultipartFields(Fields):
         parameters = {key.lower(): a or b for key, a, b in _PARAMETER.findall(disposition[1] if disposition else b"")}
         name = parameters.get(b"name", b"").decode(errors="replace")
         self._spans.append(Span(name, start, end, start == end))
+        if following == start:
+            self._bodiless.add(start)
         if name in READ_FIELDS and end > start:
             self.values[name] = self._body.read(start, min(end, start + _LONGEST_VALUE_BYTES)).decode(errors="replace")
         return following
 
     def spans(self) -> list[Span]:
         return self._spans
+
+    def splices(self, overrides: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Splice]:
+        splices = super().splices(overrides, defaults)
+        return [Splice(start, end, data + b"\r\n" if start in self._bodiless else data) for start, end, data in splices]
 
     def encode(self, value: Any) -> bytes:
         return form_text(value).encode()

@@ -24,7 +24,10 @@ async def receive(request: web.Request, body: Body, settings: Settings, *, opaqu
     check_size(declared, is_json, settings)
     content = request.content
     while not content.at_eof():
-        chunk = content.read_nowait() or await _next_chunk(request, settings.stall_timeout)
+        try:
+            chunk = content.read_nowait() or await _next_chunk(request, settings.stall_timeout)
+        except (web.RequestPayloadError, HttpProcessingError) as error:
+            raise ApiError(400, "invalid_body", "The body's framing is broken.") from error
         for data in decoder.feed(chunk) if decoder and chunk else (chunk,):
             if is_json is None and (start := data.lstrip(b" \t\r\n")):
                 is_json = start.startswith(b"{")
@@ -45,8 +48,6 @@ async def _next_chunk(request: web.Request, timeout_seconds: float) -> bytes:
     except TimeoutError as error:
         message = f"No more of the body came for {format_duration(timeout_seconds)} (stall_timeout)."
         raise ApiError(408, "upload_stalled", message) from error
-    except (web.RequestPayloadError, HttpProcessingError) as error:
-        raise ApiError(400, "invalid_body", "The body's framing is broken.") from error
 
 
 def check_size(size: int, is_json: bool | None, settings: Settings) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import socket
+import struct
 
 import aiohttp
 from aiohttp import web
@@ -17,7 +19,8 @@ SMALL_ANSWER_BYTES = 64 * 1024
 RECONNECT_PAUSES_SECONDS = (0.02, 0.1, 0.4)
 # How long to wait for a worker's exit, to be able to say why its connection broke.
 EXIT_WAIT_SECONDS = 0.5
-CLOSE_WAIT_SECONDS = 0.05
+PROBE_SECONDS = 0.25
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Unreached(ApiError):
@@ -95,36 +98,56 @@ class Relay:
             lease.progress()
             lease.writing = False
             self._tail, chunk = chunk, b""
-        if length is None and "Transfer-Encoding" not in upstream.headers and await _died(lease, CLOSE_WAIT_SECONDS):
-            # This answer's only end is the close, which a worker's death looks just like.
+        if length is None and "Transfer-Encoding" not in upstream.headers and not await self._is_whole(upstream, lease):
             raise aiohttp.ServerDisconnectedError
         lease.writing = True
         await response.write_eof()
         return response
+
+    async def _is_whole(self, upstream: aiohttp.ClientResponse, lease: Lease) -> bool:
+        """For an answer whose only end is the close, which a server's death looks just like."""
+        has_no_body = upstream.status in (204, 304) or upstream.method == "HEAD"
+        return has_no_body or self._tail.rstrip().endswith(b"data: [DONE]") or await _still_serves(lease)
 
     async def break_off(self, error: ApiError) -> web.StreamResponse:
         """End an answer that has begun, in a way that no client takes for a clean end."""
         response, transport = self.response, self._request.transport
         assert response
         is_events = response.content_type == "text/event-stream" and "Content-Encoding" not in response.headers
-        if is_events and self._tail.endswith((b"\n\n", b"\r\n\r\n")):
+        # An event could make up a declared length, and the answer would then look whole.
+        if is_events and response.content_length is None and self._tail.endswith((b"\n\n", b"\r\n\r\n")):
             event = json.dumps({"type": "error", **error.body()})
             with contextlib.suppress(OSError):
                 await asyncio.wait_for(response.write(f"event: error\ndata: {event}\n\n".encode()), EXIT_WAIT_SECONDS)
-        if transport:
+        if transport and not transport.is_closing():
+            if self._request.version < aiohttp.HttpVersion11:  # it has no chunks, so a plain close is a clean end
+                transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             transport.abort()
         return response
 
 
-async def _died(lease: Lease, wait_seconds: float) -> bool:
-    if lease.worker is None:
-        return False
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(lease.worker.ended.wait(), wait_seconds)
-    return lease.worker.death is not None
+async def _still_serves(lease: Lease) -> bool:
+    """Asks the server itself, as news of an exit comes late, and never for a `url` model or from inside a wrapper."""
+    endpoint = lease.endpoint
+    for pause in (0, *RECONNECT_PAUSES_SECONDS):
+        await asyncio.sleep(pause)
+        if lease.worker and lease.worker.ended.is_set():
+            break
+        try:
+            url = endpoint.url(lease.model.entry.health_path)
+            async with asyncio.timeout(PROBE_SECONDS), endpoint.session.get(url, allow_redirects=False):
+                return True
+        except TimeoutError:
+            return True  # only busy, since a dead server refuses at once
+        except (aiohttp.ClientError, OSError):
+            continue
+    return False
 
 
 async def worker_failed(lease: Lease, error: BaseException) -> ApiError:
-    died = await _died(lease, EXIT_WAIT_SECONDS)
-    cause = lease.worker.death if lease.worker and died else f"its connection broke ({error or type(error).__name__})."
+    cause = f"its connection broke ({str(error) or type(error).__name__})."
+    if worker := lease.worker:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(worker.ended.wait(), EXIT_WAIT_SECONDS)
+        cause = worker.death or cause
     return ApiError(502, "worker_failed", f"{lease.model.name!r} failed while answering: {cause}")

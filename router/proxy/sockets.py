@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Sequence
 
 import aiohttp
@@ -16,6 +17,7 @@ from router.proxy.relay import Unreached, worker_failed
 from workers.protocol import SOCKET_BUSY, SOCKET_IDLE
 
 LARGEST_MESSAGE_BYTES = 16 * 2**20
+_REFUSED_BYTES = LARGEST_MESSAGE_BYTES + 1  # aiohttp's limit is the first size that it refuses
 KEY_PROTOCOL = "openai-insecure-api-key."  # how a browser, which can't set headers, sends its key
 # A new socket gets time to begin, or a model in demand would be taken from it at every attempt.
 OPENING_SECONDS = 2.0
@@ -27,13 +29,21 @@ _UNSENDABLE_CODES = (1005, 1006, 1015)
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
+# aiohttp warns when no subprotocol is chosen, and lists those offered, of which one may be a key.
+logging.getLogger("aiohttp.websocket").setLevel(logging.ERROR)
+
 
 def offered_protocols(request: web.Request) -> list[str]:
     return [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
 
 
+def protocols_without_key(request: web.Request) -> list[str]:
+    return [name for name in offered_protocols(request) if not name.startswith(KEY_PROTOCOL)]
+
+
 async def accept(request: web.Request, protocols: Sequence[str]) -> web.WebSocketResponse:
-    client = web.WebSocketResponse(protocols=protocols, max_msg_size=LARGEST_MESSAGE_BYTES, compress=False)
+    # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
+    client = web.WebSocketResponse(protocols=protocols, max_msg_size=_REFUSED_BYTES, compress=False, autoclose=False)
     await client.prepare(request)
     return client
 
@@ -57,7 +67,9 @@ class SocketRelay:
         self.client = client  # already accepted, if its first message named the model
         self._worker: Worker | None = None
         self._upstream: aiohttp.ClientWebSocketResponse | None = None
-        self._pumps: list[asyncio.Task[tuple[int, str]]] = []
+        self._pumps: list[asyncio.Task[None]] = []
+        self._client_close: tuple[int, str] = (WSCloseCode.GOING_AWAY, "")
+        self._worker_close: tuple[int, str] | None = None
         self._changed = asyncio.Event()
         self._told_busy = False
         self._quiet_at = 0.0
@@ -76,8 +88,8 @@ class SocketRelay:
             self._pool.on_change.discard(self._changed.set)
             for pump in self._pumps:
                 pump.cancel()
-            if self._upstream:
-                await close(self._upstream, WSCloseCode.GOING_AWAY)
+            if self._upstream:  # here, because a client that hangs up right after its close cancels this task
+                await close(self._upstream, *self._client_close)
 
     def _lease(self) -> Lease:
         call = self._call
@@ -85,13 +97,10 @@ class SocketRelay:
 
     async def _open(self, lease: Lease, first_message: str | None) -> None:
         call, self._worker = self._call, lease.worker
-        protocols = [name for name in offered_protocols(self._request) if not name.startswith(KEY_PROTOCOL)]
+        protocols = protocols_without_key(self._request)
         try:
-            self._upstream = upstream = await lease.endpoint.session.ws_connect(
-                lease.endpoint.url(call.raw_path),
-                headers=call.headers,
-                protocols=() if call.model.builtin else protocols,
-                max_msg_size=LARGEST_MESSAGE_BYTES,
+            self._upstream = upstream = await lease.endpoint.open_socket(
+                call.raw_path, call.headers, () if call.model.builtin else protocols, _REFUSED_BYTES
             )
             if first_message is not None:
                 await upstream.send_str(first_message)
@@ -112,8 +121,7 @@ class SocketRelay:
         for pump in self._pumps:
             pump.add_done_callback(lambda _: self._changed.set())
 
-    async def _pump(self, source: Socket, sink: Socket) -> tuple[int, str]:
-        """Returns the code and reason that the source closed with."""
+    async def _pump(self, source: Socket, sink: Socket) -> None:
         from_worker = source is self._upstream
         while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
             data = message.data
@@ -122,9 +130,12 @@ class SocketRelay:
             if not is_signal:
                 with contextlib.suppress(OSError):  # the other pump reports how that end closed
                     await (sink.send_str(data) if isinstance(data, str) else sink.send_bytes(data))
-        if message.type is WSMsgType.CLOSE:
-            return message.data or WSCloseCode.OK, message.extra or ""
-        return WSCloseCode.ABNORMAL_CLOSURE, ""
+        if message.type is WSMsgType.CLOSE and message.data not in _UNSENDABLE_CODES:
+            code_and_reason = message.data or WSCloseCode.OK, message.extra or ""
+            if from_worker:
+                self._worker_close = code_and_reason
+            else:
+                self._client_close = code_and_reason
 
     def _note_activity(self, from_worker: bool, signal: str | None) -> None:
         now, was = self._pool.clock.now(), self._quiet_at
@@ -165,13 +176,13 @@ class SocketRelay:
 
     async def _finish(self, lease: Lease) -> None:
         assert self.client is not None and self._upstream
-        from_client, from_worker = self._pumps
+        from_client, _ = self._pumps
         if from_client.done():
-            code, reason = from_client.result()
-            await close(self._upstream, WSCloseCode.GOING_AWAY if code in _UNSENDABLE_CODES else code, reason)
+            await close(self._upstream, *self._client_close)  # first, as closing the client's end cancels this task
+            await close(self.client, *self._client_close)
         elif self._must_go and not (self._worker and self._worker.death):
             await close(self.client, WSCloseCode.TRY_AGAIN_LATER, "The model is being unloaded. Connect again.")
-        elif from_worker.done() and from_worker.result()[0] not in _UNSENDABLE_CODES:
-            await close(self.client, *from_worker.result())
+        elif self._worker_close:
+            await close(self.client, *self._worker_close)
         else:
-            raise await worker_failed(lease, ConnectionResetError())
+            raise await worker_failed(lease, ConnectionResetError("it sent no close frame"))
