@@ -33,7 +33,7 @@ class Host:
 
     def ready(self) -> None:
         limits.trim()  # the router measures the worker now, and would charge it for the load's leftovers
-        self.send("ready")
+        self.send("ready", working_set_bytes=limits.working_set_bytes())
 
     def progress(self) -> None:
         """Hold off the router's stall clock. Cheap enough to call for every token."""

@@ -5,7 +5,7 @@ The two share a socket that carries one JSON object a line, each with an `op`:
     router -> worker   warm {targets: [[kind, architecture or null], ...]}   import these, the first one first
                        load {spec}                                           sent once
     worker -> router   warmed {working_set_bytes}                            no import is left to do
-                       ready                                                 weights in memory, socket listening
+                       ready {working_set_bytes}                             weights in memory, socket listening
                        progress                                              tokens or audio were produced
                        failed {message}                                      the worker is about to exit
 

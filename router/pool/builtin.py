@@ -21,9 +21,9 @@ _ENVIRONMENT = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "HF_HUB_DISABLE_PROGRE
 
 
 class BuiltinWorker(Worker):
-    def __init__(self, *args: Any, on_working_set: Callable[[int], None]) -> None:
+    def __init__(self, *args: Any, on_working_set: Callable[[int], None], on_warmed: Callable[[], None]) -> None:
         super().__init__(*args)
-        self._on_working_set = on_working_set
+        self._on_working_set, self._on_warmed = on_working_set, on_warmed
         self._control: socket.socket | None = None
         self._socket_path: Path | None = None
         self._unfinished = b""
@@ -111,6 +111,7 @@ class BuiltinWorker(Worker):
                     self.progress_at = self.clock.now()
                 case "warmed":
                     self.warmed = True
+                    self._on_warmed()
                 case "ready":
                     self._ready.set()
                 case "failed":

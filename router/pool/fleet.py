@@ -102,8 +102,13 @@ class Fleet:
         return {owner: size for owner, size in sizes.items() if size}, meter.system()
 
     def _new_builtin(self, worker_id: int) -> BuiltinWorker:
+        def warmed() -> None:
+            self._dispatch(events.Warmed(worker_id))
+
         parts = (worker_id, self._launcher, self._clock, self._spare_output)
-        worker = self.workers[worker_id] = BuiltinWorker(*parts, on_working_set=self._registry.set_working_set)
+        worker = self.workers[worker_id] = BuiltinWorker(
+            *parts, on_working_set=self._registry.set_working_set, on_warmed=warmed
+        )
         return worker
 
     def _launch(self, worker: Worker, launch: Callable[[], None]) -> bool:
@@ -180,7 +185,8 @@ def _epitaph(worker: Worker, name: str, stop: commands.Stop, stop_began: float, 
     cause, seconds = stop.cause, now - stop_began
     drain_seconds = stop_began - (worker.draining_since or stop_began)
     if worker.ready_at is None and cause.reason in (Reason.FAILURE, Reason.LIMIT):
-        return Happening(What.LOAD_FAILED, cause.detail + ("" if worker.death else worker.start_hint()), name)
+        timed_out = cause.reason is Reason.FAILURE and not worker.death
+        return Happening(What.LOAD_FAILED, cause.detail + (worker.start_hint() if timed_out else ""), name)
     if cause.reason is Reason.FAILURE:
         return Happening(What.CRASHED, f"{name} failed: {cause.detail}", name, size_bytes=worker.measured_bytes)
     facts = [f"freed {format_size(worker.measured_bytes)} in {format_duration(seconds)}"]

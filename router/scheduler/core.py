@@ -30,6 +30,7 @@ class Scheduler:
             events.Left: self._left,
             events.Configured: self._configured,
             events.Fetched: self._fetched,
+            events.Warmed: self._warmed,
             events.Ready: self._ready,
             events.Died: self._died,
             events.Wedged: self._wedged,
@@ -45,7 +46,7 @@ class Scheduler:
         table.now = now
         self._handlers[type(event)](event)
         table.fire_timers()
-        table.replan |= self._contended
+        table.replan |= self._contended or self._spares.held_back
         while table.touched or table.replan:
             while table.touched:
                 touched, table.touched = table.touched, {}
@@ -72,7 +73,7 @@ class Scheduler:
         assert row
         ticket = Ticket(event.ticket, row, event.label, table.now, event.keep_alive_seconds)
         table.tickets[ticket.id] = row.queue[ticket.id] = ticket
-        table.count_use(row)
+        table.demand.count(row.use)
         if row.profile.pinned and row.name not in table.pins and not refusals.can_never_fit(table, row):
             table.pins[row.name] = row
         if event.uncapped and row.worker and row.state is State.READY:
@@ -148,6 +149,10 @@ class Scheduler:
             status, code = (404, "model_not_found") if event.unknown else (502, "load_failed")
             table.fail_start(row, Refusal(status, code, event.error))
         table.move(row, State.FAILED if event.error else State.UNLOADED)
+
+    def _warmed(self, event: events.Warmed) -> None:
+        if spare := self.table.spares.get(event.worker):
+            spare.warmed = True
 
     def _ready(self, event: events.Ready) -> None:
         table = self.table

@@ -72,6 +72,13 @@ class Fetched:
 
 
 @dataclass(frozen=True)
+class Warmed:
+    """A spare has done its imports."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
 class Ready:
     worker: int
     measured_bytes: int = 0
@@ -122,4 +129,6 @@ class Tick:
     pass
 
 
-Event = Configured | Arrived | Left | Fetched | Ready | Died | Wedged | Exited | Sampled | Unload | Shutdown | Tick
+Event = (
+    Configured | Arrived | Left | Fetched | Warmed | Ready | Died | Wedged | Exited | Sampled | Unload | Shutdown | Tick
+)

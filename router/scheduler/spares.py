@@ -1,13 +1,14 @@
 """Workers that wait with their imports done. They take only room that nobody else wants."""
 
+import math
+
 from router.scheduler.commands import StartSpare, Warm
 from router.scheduler.pressure import Pressure
 from router.scheduler.states import Reason, State
 from router.scheduler.table import Row, Table, Worker, backoff_seconds
 
 FIRST_GUESS_BYTES = 150 * 10**6
-# A new spare's imports would slow a load that has just begun, so they wait for its end, or this long.
-LOAD_HEAD_START_SECONDS = 2.0
+HEAD_START_SECONDS = 10.0
 
 
 class Spares:
@@ -16,6 +17,7 @@ class Spares:
         self._size_bytes = FIRST_GUESS_BYTES
         self._failures = 0
         self._retry_at = 0.0
+        self.held_back = False  # a request's end may let a spare start
         self._warmed: tuple[int, str] | None = None
 
     def pick(self, promised: list[Worker]) -> Worker | None:
@@ -46,12 +48,22 @@ class Spares:
                     table.stop_spare(spare, Reason.BUDGET)
                 soon_bytes -= spare.charged_bytes
         room_bytes = min(now_bytes, soon_bytes, self._pressure.spare_room_bytes())
-        if len(table.spares) < wanted and self._size_bytes <= room_bytes and table.is_plan_due(self._start_at()):
+        lacking = len(table.spares) < wanted and self._size_bytes <= room_bytes and table.is_plan_due(self._retry_at)
+        self.held_back = lacking and not table.line and self._would_slow_a_first_answer()
+        if lacking and not self.held_back:
             spare = table.new_worker(self._size_bytes)
             table.spares[spare.id] = spare
             table.commands.append(StartSpare(spare.id))
             table.replan = True
 
-    def _start_at(self) -> float:
-        loading = (row.worker for row in self._table.resident.values() if row.state is State.LOADING)
-        return max([self._retry_at, *(worker.started_at + LOAD_HEAD_START_SECONDS for worker in loading if worker)])
+    def _would_slow_a_first_answer(self) -> bool:
+        """A new spare's imports compete with the load and first answer of the last one, so those get a head start.
+
+        Not if that one was taken before it was warm: then swaps are outrunning the imports, and waiting costs more.
+        """
+        for row in self._table.resident.values():
+            if (worker := row.worker) and worker.warmed:
+                is_first = row.state is State.LOADING or next(iter(worker.leases), math.inf) <= worker.owed_through
+                if is_first and not self._table.is_plan_due(worker.started_at + HEAD_START_SECONDS):
+                    return True
+        return False

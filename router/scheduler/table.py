@@ -6,13 +6,12 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from router.scheduler.commands import Cause, Changed, Command, Cut, Grant, Refusal, Reject, Start, Stop
+from router.scheduler.demand import Demand, Use
 from router.scheduler.events import Limits, Profile
 from router.scheduler.states import TRANSITIONS, IllegalTransition, Reason, State
 
 FIRST_BACKOFF_SECONDS = 1.0
 LONGEST_BACKOFF_SECONDS = 60.0
-# Use fades with other models' turns rather than with time, so a quiet night forgets nothing.
-USE_HALF_LIFE_TURNS = 50
 
 
 def backoff_seconds(failures: int) -> float:
@@ -38,6 +37,7 @@ class Worker:
     measured_bytes: int = 0
     revision: str = ""
     unknown_size: bool = False
+    warmed: bool = False  # it had its imports done before it was wanted
     leases: dict[int, Ticket] = field(default_factory=dict)
     last_used_at: float = 0.0
     keep_alive_seconds: float | None = None
@@ -69,8 +69,7 @@ class Row:
     error: str | None = None
     refusing: bool = False  # after a failed start, requests aren't kept waiting through the backoff
     oversize_bytes: int = 0  # what it measured at readiness, if that was too much
-    use: float = 0.0
-    use_turn: int = 0
+    use: Use = field(default_factory=Use)
     wake_at: float = math.inf
 
     @property
@@ -88,6 +87,7 @@ class Table:
         self.spares: dict[int, Worker] = {}
         self.pins: dict[str, Row] = {}  # without those that an operator has unloaded
         self.line: OrderedDict[str, Row] = OrderedDict()  # models that wait for room, the first to ask first
+        self.demand = Demand()
         self.shutdown_at: float | None = None
         self.commands: list[Command] = []
         self.touched: dict[Row, None] = {}
@@ -95,7 +95,6 @@ class Table:
         self.replan_at = math.inf
         self._timers: list[tuple[float, str]] = []
         self._last_worker_id = 0
-        self._turn = 0
 
     @property
     def charged_bytes(self) -> int:
@@ -147,15 +146,6 @@ class Table:
     @property
     def next_timer(self) -> float:
         return min(self.replan_at, self._timers[0][0]) if self._timers else self.replan_at
-
-    def recent_use(self, row: Row) -> float:
-        return float(row.use * 0.5 ** ((self._turn - row.use_turn) / USE_HALF_LIFE_TURNS))
-
-    def count_use(self, row: Row) -> None:
-        """A run of requests for one model is one turn, since it costs one load at most."""
-        if row.use_turn != self._turn or not row.use:
-            self._turn += 1
-            row.use, row.use_turn = self.recent_use(row) + 1, self._turn
 
     def grant(self, ticket: Ticket, worker: Worker) -> None:
         del ticket.row.queue[ticket.id]
@@ -214,6 +204,8 @@ class Table:
             return
         if cut:
             self.commands += [Cut(ticket, cut) for ticket in worker.leases]
+        if worker.doomed and worker.cause and cause.reason not in (Reason.FAILURE, Reason.MANUAL):
+            cause = worker.cause  # whoever gets its room, that isn't why it goes
         worker.cause = cause
         self.commands.append(Stop(worker.id, cause, self.now - worker.last_used_at))
         self.move(row, State.STOPPING)

@@ -55,5 +55,5 @@ def _candidate(table: Table, row: Row) -> Candidate:
         busy=tier(row) != IDLE,
         last_used_at=row.worker.last_used_at,
         load_seconds=row.profile.load_seconds,
-        recent_use=table.recent_use(row),
+        recent_use=table.demand.estimate(row.use),
     )

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 STANDIN = Path(__file__).with_name("standin.py")
 MLX_SWAP = str(Path(sys.executable).with_name("mlx-swap"))
 CHAT = "/v1/chat/completions"
+# A shell prefix that does what setsid(1) does, which macOS lacks.
+IN_OWN_SESSION = shlex.join([sys.executable, "-c", "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"])
 
 
 def wait_for(condition, timeout=60, interval=0.02):

@@ -1,0 +1,58 @@
+"""What the benchmarks share."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.router import wait_for
+
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    ours: str
+    baseline: str
+    result: str
+    target: str
+    met: bool | None  # None where there is no target
+
+    def __str__(self):
+        verdict = {True: "met", False: "**missed**", None: ""}[self.met]
+        return f"| {self.measure} | {self.ours} | {self.baseline} | {self.result} | {self.target} | {verdict} |"
+
+
+def quick_command(name, *start_seconds, port="${PORT}"):
+    return [sys.executable, "-I", "-S", str(HERE / "quick_standin.py"), str(port), name, *map(str, start_seconds)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def server(command, port, **options):
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options)
+    try:
+        wait_for(lambda: is_listening(port), interval=0.004)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def timed(work, *args):
+    began = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - began

@@ -1,0 +1,196 @@
+"""The promises, for any order of events. `World` checks each command as it is given."""
+
+import math
+import os
+import sys
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from router.scheduler import events
+from router.scheduler.policies import POLICIES
+from tests.support.world import GB, World, profile
+
+NAMES = ["a", "b", "c", "d"]
+names = st.sampled_from(NAMES)
+picks = st.integers(0, 7)
+limits = st.fixed_dictionaries(
+    {
+        "max_resident": st.sampled_from([1, 2, 3, math.inf]),
+        "budget_bytes": st.sampled_from([4 * GB, 6 * GB, 10 * GB]),
+        "pressure_threshold_bytes": st.sampled_from([math.inf, 95 * GB]),
+        "policy": st.sampled_from(list(POLICIES)),
+        "fair_wait_seconds": st.sampled_from([None, 0, 5]),
+        "spares": st.sampled_from([0, 1, 2]),
+    }
+)
+
+
+def profiles(name):
+    return st.builds(
+        profile,
+        st.just(name),
+        st.sampled_from([1, 2, 3, 4, 5, None]),
+        revision=st.sampled_from("12"),
+        fetched=st.sampled_from([True] * 5 + [False]),
+        pinned=st.sampled_from([False] * 5 + [True]),
+        preload=st.sampled_from([False] * 5 + [True]),
+        uses_spare=st.booleans(),
+        limit_bytes=st.sampled_from([math.inf, math.inf, 5 * GB]),
+        idle_ttl_seconds=st.sampled_from([math.inf, 5]),
+        max_concurrency=st.sampled_from([math.inf, 1, 2]),
+        max_queue=st.sampled_from([1024, 2]),
+        # Mostly without a timeout, which would turn a wedge into an answer.
+        queue_timeout_seconds=st.sampled_from([math.inf, math.inf, 20]),
+        drain_timeout_seconds=st.sampled_from([math.inf, math.inf, 10]),
+    )
+
+
+def pick(items, index):
+    items = list(items)
+    return items[index % len(items)] if items else None
+
+
+class AnyOrder(RuleBasedStateMachine):
+    world = None
+
+    @initialize(limits=limits, models=st.tuples(*map(profiles, NAMES)))
+    def begin(self, limits, models):
+        self.world = World(*models, **limits)
+        self.allowed_count = 0
+
+    def processes(self, **wanted):
+        found = self.world.processes.values()
+        return [each for each in found if all(bool(getattr(each, key)) == value for key, value in wanted.items())]
+
+    def leases(self):
+        return sorted(ticket for process in self.world.processes.values() for ticket in process.leases)
+
+    @rule(models=st.lists(names, min_size=1, max_size=3), keep_alive=st.sampled_from([None, None, 0, 3, math.inf]))
+    def requests_arrive(self, models, keep_alive):
+        for model in models:
+            stops = len(self.world.stops)
+            ticket = self.world.ask(model, keep_alive_seconds=keep_alive, uncapped=keep_alive == 3)
+            if ticket in self.world.answers and not self.world.granted(ticket):
+                assert len(self.world.stops) == stops, "a request that was refused at once evicted something"
+
+    @rule(index=picks)
+    def a_request_ends(self, index):
+        if ticket := pick(self.leases(), index):
+            self.world.leave(ticket)
+
+    @rule(index=picks)
+    def a_waiter_hangs_up(self, index):
+        if ticket := pick(self.world.waiting, index):
+            self.world.leave(ticket)
+
+    @rule(index=picks, size=st.sampled_from([None, None, None, 1, 4, 7]))
+    def a_load_ends(self, index, size):
+        if process := pick(self.processes(model=True, ready=False, stop=False), index):
+            self.world.ready(process.model, size)
+
+    @rule()
+    def the_spares_finish_importing(self):
+        for spare in self.processes(model=False):
+            self.world.send(events.Warmed(spare.id))
+
+    @rule(index=picks)
+    def a_stopped_worker_exits(self, index):
+        if process := pick(self.processes(stop=True), index):
+            self.world.exit(process)
+
+    @rule()
+    def everything_pending_completes(self):
+        self.complete()
+
+    @rule(index=picks, wedges=st.booleans())
+    def a_worker_fails(self, index, wedges):
+        if process := pick(self.processes(stop=False), index):
+            self.world.send(events.Wedged(process.id, "it hung")) if wedges else self.world.die(process)
+
+    @rule(index=picks, error=st.sampled_from([None, None, "the hub is down"]))
+    def a_download_ends(self, index, error):
+        if model := pick(sorted(self.world.fetching), index):
+            self.world.fetched(model, error)
+
+    @rule(
+        index=picks,
+        size=st.sampled_from([0.1, 1, 3, 6, 11]),
+        others=st.sampled_from([10, 90, 96]),
+        warned=st.booleans(),
+    )
+    def memory_is_sampled(self, index, size, others, warned):
+        if process := pick(self.processes(stop=False), index):
+            process.measured = int(size * GB)
+        self.world.sample(others, warned=warned)
+
+    @rule(model=names, force=st.booleans())
+    def an_operator_unloads(self, model, force):
+        self.world.unload(model, force)
+
+    @rule(changed=names.flatmap(profiles), remove=st.sampled_from([False, False, True]))
+    def an_entry_changes(self, changed, remove):
+        self.world.configure(removed=[changed.name]) if remove else self.world.configure(changed)
+
+    @rule(limits=limits)
+    def the_limits_change(self, limits):
+        self.allowed_count = self.world.resident_count
+        self.world.configure(**limits)
+
+    @rule(seconds=st.sampled_from([0.5, 2, 11, 61]))
+    def time_passes(self, seconds):
+        self.world.wait(seconds)
+
+    @precondition(lambda self: self.world.tickets > 15 and math.isinf(self.world.shutdown_at))
+    @rule(timeout=st.sampled_from([0, 30]))
+    def the_router_shuts_down(self, timeout):
+        self.world.shut_down(timeout)
+
+    @invariant()
+    def the_cap_holds_unless_it_was_just_lowered(self):
+        self.allowed_count = min(self.allowed_count, self.world.resident_count)
+        assert self.world.resident_count <= max(self.world.limits.max_resident, self.allowed_count)
+
+    @invariant()
+    def every_living_process_is_charged(self):
+        assert self.world.scheduler.table.charged_bytes >= self.world.charged
+
+    def complete(self):
+        for process in self.processes(stop=True):
+            self.world.exit(process)
+        for model in sorted(self.world.fetching):
+            self.world.fetched(model)
+        for process in self.processes(model=True, ready=False):
+            if not process.stop:
+                self.world.ready(process.model)
+
+    def teardown(self):
+        if (world := self.world) is None or sys.exception():
+            return  # a step has failed, and that is the error to show
+        for _ in range(200):
+            if not world.waiting:
+                break
+            self.complete()
+            for ticket in self.leases():
+                world.leave(ticket)
+            world.wait(2)
+        assert not world.waiting, "a request was never answered"
+        assert len(world.answers) == world.tickets
+        world.shut_down(0)
+        for ticket in list(world.answers):
+            world.leave(ticket)
+        self.complete()
+        assert not world.processes, "a worker outlived the shutdown"
+        assert not world.scheduler.table.tickets
+
+
+TestAnyOrder = AnyOrder.TestCase
+TestAnyOrder.settings = settings(
+    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", "400")),
+    stateful_step_count=80,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
