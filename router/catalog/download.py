@@ -7,9 +7,8 @@ import json
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed, wait
 from functools import partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 _SMALL = (".json", ".jsonl", ".txt", ".model", ".tiktoken", ".jinja", ".yaml", ".wav", ".vocab", ".spm")
 _OTHER_RUNTIMES = {"onnx", "openvino", "original", "coreml", "gguf"}
 _PARALLEL_FILES = 4
+_REPORT_SECONDS = 0.1
 NO_SUCH_MODEL = "the hub has no such model. Check the name, or set HF_TOKEN if it is private"
 
 
@@ -132,19 +132,20 @@ def _silent_bar(moved_to: Callable[[int, int], None]) -> Any:
 
 
 def _main(repo_id: str, revision: str, *flags: str) -> None:
-    lock = threading.Lock()
-    last = 0.0
+    """The download has a thread, and this one prints its latest figures at a steady pace."""
+    latest: dict[str, int] = {}
+    printed: dict[str, int] = {}
 
     def report(done_bytes: int, total_bytes: int) -> None:
-        nonlocal last
-        with lock:
-            if time.monotonic() - last > 0.1 or done_bytes == total_bytes:
-                last = time.monotonic()
-                print(json.dumps({"done_bytes": done_bytes, "total_bytes": total_bytes}), flush=True)
+        latest.update(done_bytes=done_bytes, total_bytes=total_bytes)
 
-    try:
-        download(repo_id, revision or None, "--code" in flags, report)
-    except DownloadFailed as error:
+    transfer = ThreadPoolExecutor(1).submit(download, repo_id, revision or None, "--code" in flags, report)
+    has_ended = False
+    while not has_ended:
+        has_ended = bool(wait([transfer], _REPORT_SECONDS).done)
+        if latest != printed:
+            print(json.dumps(printed := dict(latest)), flush=True)
+    if error := transfer.exception():
         print(json.dumps({"error": str(error)}), flush=True)
         sys.exit(1)
 

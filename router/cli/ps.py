@@ -61,7 +61,7 @@ def remarks(model: dict[str, Any]) -> Iterator[str]:
     if (download := model["download"]) and download["total_bytes"]:
         yield f"downloaded {format_size(download['done_bytes'])} of {format_size(download['total_bytes'])}"
     if model["waiting_for"]:
-        yield f"waiting for {_whole_seconds(model['oldest_wait_seconds'])}: {model['waiting_for']}"
+        yield f"waited {_whole_seconds(model['oldest_wait_seconds'])}: {model['waiting_for']}"
     if model["leaving_because"]:
         yield f"leaving ({model['leaving_because']})"
     if model["error"]:

@@ -70,6 +70,8 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "\t" in line:
             problem = "this line has a tab, which YAML doesn't allow there. Use spaces"
+        elif line.startswith("```"):
+            problem = "this is a Markdown fence. Remove it, and the one that closes it"
         elif re.search(r"[\[{].*\$\{", line):
             problem += ". Inside [...] or {...}, put quotes around a value that has ${...}"
         raise ConfigError(f"{path}:{number}: {problem}") from error

@@ -16,9 +16,10 @@ _SHELL_FORM = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*):?[-=?+][^}]*\}")
 def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key: KeyPath = ()) -> Any:
     field = key[2] if len(key) > 2 and key[0] == "models" else None
     if field == "command" and len(key) == 3 and isinstance(value, str):
-        # Split first, so that a variable whose value has spaces stays one argument.
+        # Split first, so that a variable whose value has spaces stays one argument. A command pasted from a script
+        # or a web page brings comment lines, backslashes at the ends of lines, and no-break spaces.
         try:
-            value = shlex.split(re.sub(r"(?m)^\s*#.*$|\\(\n| (?=-))", " ", value))
+            value = shlex.split(re.sub(r"(?m)^\s*#.*$|\\(\n| (?=-))|\xa0", " ", value))
         except ValueError as error:
             problems.append(Problem(key, f"can't split the command: {str(error).lower()}"))
     if isinstance(value, dict):

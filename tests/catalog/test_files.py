@@ -1,0 +1,71 @@
+"""Finding and weighing a model's files."""
+
+import fcntl
+import sys
+
+import pytest
+
+from router.catalog import hub
+from router.catalog.locate import Unusable, locate
+from router.config import Config
+from router.config.schema import Entry, Settings
+
+SNAPSHOT = "hub/models--acme--one/snapshots/abc"
+
+
+@pytest.fixture
+def find(tmp_path, monkeypatch):
+    """Writes files of the given sizes beside a registry, and locates an entry of it."""
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def find(sizes, **entry):
+        for name, size in sizes.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(b"{}".ljust(size))
+        hub.point_to("acme/one", None, "abc")
+        return locate(Config(Settings(), tmp_path / "registry.yaml").model("name", Entry(**entry)))
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("sizes", "arguments", "total"),
+    [
+        ({"a.gguf": 100, "eyes.gguf": 20}, ["-m", "a.gguf", "--mmproj=eyes.gguf", "--alias", "a.gguf"], 120),
+        ({"a-00001-of-00002.gguf": 100, "a-00002-of-00002.gguf": 50}, ["-m", "a-00001-of-00002.gguf"], 150),
+        ({"m/config.json": 2, "m/model.safetensors": 100, "m/pytorch_model.bin": 900}, ["--model", "m"], 100),
+        ({f"{SNAPSHOT}/config.json": 2, f"{SNAPSHOT}/model.safetensors": 100}, ["--model", "acme/one"], 100),
+        ({"all/a.gguf": 100, "notes.txt": 100}, ["--models-dir", "all", "notes.txt", "", "x" * 5000], 0),
+    ],
+    ids=["files", "shards", "a folder", "a hub id", "not weights"],
+)
+def test_the_weights_that_a_command_names_are_weighed(find, sizes, arguments, total):
+    assert find(sizes, command=[sys.executable, *arguments]).weights.size_bytes == total
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({}, "is not a folder"),
+        ({"m/config.json": 2}, "has no weight files"),
+        ({"m/model.gguf": 9}, "Serve it with a `command`"),
+        ({"m/model-00001-of-00002.safetensors": 9}, "lacks model-00002-of-00002.safetensors"),
+    ],
+)
+def test_a_folder_that_cannot_be_loaded_says_why(find, sizes, cause):
+    with pytest.raises(Unusable, match=cause):
+        find(sizes, model="./m")
+
+
+@pytest.mark.parametrize("left", ["config.json", "model-00001-of-00002.safetensors", "pytorch_model.bin"])
+def test_what_another_program_left_in_the_cache_is_not_taken_for_the_model(find, left):
+    assert find({f"{SNAPSHOT}/{left}": 9}, model="acme/one") is None
+
+
+def test_abandoned_parts_are_removed_but_not_one_that_is_being_written(find, tmp_path):
+    blobs, locks = "hub/models--acme--one/blobs", "hub/.locks/models--acme--one"
+    find({f"{blobs}/dead.1.incomplete": 9, f"{blobs}/live.2.incomplete": 9, f"{locks}/live.lock": 0}, url="http://h")
+    with (tmp_path / locks / "live.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        hub.remove_abandoned_parts("acme/one")
+    assert [path.name for path in (tmp_path / blobs).iterdir()] == ["live.2.incomplete"]

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+
+from router.catalog import detect
+from router.catalog.locate import Unusable, locate
+from router.config import Config
+from router.config.schema import Entry, Settings
+from tests.support.models import MINILM, RERANKER, SMOLLM, SMOLVLM, WHISPER, snapshot
+
+
+def declares(model_type, architecture, **more):
+    return {"model_type": model_type, "architectures": [architecture], **more}
+
+
+def located(source, listed=True, **entry):
+    return locate(Config(Settings()).model("name", Entry(model=str(source), **entry), listed=listed))
+
+
+def write(folder, config):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").write_bytes(b"weights")
+    return folder
+
+
+LLAMA = declares("llama", "LlamaForCausalLM")
+QWEN = declares("qwen3", "Qwen3ForCausalLM")
+KOKORO = {"istftnet": {}, "plbert": {}, "n_token": 178}
+GEMMA = declares("gemma3", "Gemma3ForConditionalGeneration", vision_config={}, text_config={})
+
+
+@pytest.mark.parametrize(
+    ("repo_id", "kind"),
+    [(WHISPER, "stt"), (SMOLLM, "chat"), (MINILM, "embedding"), (RERANKER, "rerank"), (SMOLVLM, "vlm")],
+)
+def test_a_real_models_kind_is_told_from_its_files(repo_id, kind):
+    folder = snapshot(repo_id)
+    assert (located(repo_id).kind, located(repo_id).folder) == (kind, folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "kind"),
+    [
+        ("Kokoro-82M-bf16", KOKORO, "tts"),
+        ("parakeet-tdt-0.6b-v3", {"target": "nemo.collections.asr.models.EncDecRNNTBPEModel", "encoder": {}}, "stt"),
+        ("whisper-large-v3-turbo", {"model_type": "whisper", "n_mels": 128}, "stt"),
+        ("orpheus-3b-0.1-ft-4bit", LLAMA, "tts"),
+        ("Soprano-1.1-80M-bf16", QWEN, "tts"),
+        ("Spark-TTS-0.5B-bf16", declares("qwen2", "Qwen2ForCausalLM"), "tts"),
+        ("tada-1b", LLAMA | {"acoustic_dim": 512}, "tts"),
+        ("Qwen3-TTS-12Hz-0.6B-Base", declares("qwen3_tts", "Qwen3TTSForConditionalGeneration"), "tts"),
+        ("Qwen3-ASR-0.6B", declares("qwen3_asr", "Qwen3ASRForConditionalGeneration"), "stt"),
+        ("Voxtral-Mini-3B-2507", declares("voxtral", "VoxtralForConditionalGeneration", audio_config={}), "stt"),
+        ("Voxtral-4B-TTS-2603", {"model_type": "voxtral_tts"}, "tts"),
+        ("VibeVoice-ASR", declares("vibevoice", "VibeVoiceForASRTraining"), "stt"),
+        ("GLM-ASR-Nano-2512", declares("glmasr", "GlmasrModel"), "stt"),
+        ("glm-4-9b-chat", declares("glm", "GlmForCausalLM"), "chat"),
+        ("Qwen3-4B-4bit", QWEN, "chat"),
+        ("converted-without-classes", {"model_type": "llama"}, "chat"),
+        ("whisper-of-the-heart-7b", LLAMA, "chat"),
+        ("gemma-3-4b-it-4bit", GEMMA, "vlm"),
+        ("gemma-3-1b-it-4bit", declares("gemma3_text", "Gemma3ForCausalLM"), "chat"),
+        ("Qwen3-Embedding-0.6B-4bit-DWQ", QWEN, "embedding"),
+        ("Qwen3-Reranker-0.6B", QWEN, "rerank"),
+        ("sam-audio-large-fp16", {"audio_codec": {}, "transformer": {}, "text_encoder": {}}, "separation"),
+        ("mystery", {"architectures": 7, "model_type": ["odd"]}, None),
+    ],
+)
+def test_a_popular_models_kind_is_told_from_its_config_and_name(tmp_path, name, config, kind):
+    assert located(write(tmp_path / name, config)).kind == kind
+
+
+def test_a_parent_folders_name_is_no_hint_but_a_snapshots_repo_is(tmp_path):
+    assert located(write(tmp_path / "tts/kokoro/writer", LLAMA)).kind == "chat"
+    assert located(write(tmp_path / "models--owner--Kokoro-82M/snapshots/0123abc", KOKORO)).kind == "tts"
+
+
+def test_a_given_kind_wins_and_only_an_unlisted_models_route_may_change_it(tmp_path):
+    folder = write(tmp_path / "my-voice", LLAMA)
+    assert located(folder, kind="tts").kind == "tts"
+    assert not located(folder).other_kinds and "tts" in located(folder, listed=False).other_kinds
+
+
+def test_without_the_vlm_extra_gemma_runs_as_chat_and_an_embedder_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(detect.EXTRA_MODULES, "vlm", "not_an_installed_package")
+    assert located(write(tmp_path / "gemma-3", GEMMA)).kind == "chat"
+    with pytest.raises(Unusable, match="need the vlm extra"):
+        located(write(tmp_path / "an-embedding", QWEN))

@@ -1,0 +1,94 @@
+import contextlib
+import os
+import pty
+import signal
+
+import pytest
+
+from router.catalog.hub import cached_snapshot
+from tests.support.hub import fake_model
+from tests.support.models import MINILM
+
+
+@pytest.fixture(autouse=True)
+def own_cache(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub.cache))
+
+
+def test_a_real_model_is_pulled_into_a_cache_that_the_hubs_client_can_use(cli, hub):
+    from huggingface_hub import try_to_load_from_cache
+
+    assert cli("pull", MINILM).stdout == f"downloaded {MINILM}: 92 MB\n"
+    weights = try_to_load_from_cache(MINILM, "model.safetensors", cache_dir=hub.cache)
+    assert weights == str(cached_snapshot(MINILM) / "model.safetensors")
+
+
+def test_only_what_mlx_reads_is_fetched_and_only_once(cli, hub):
+    others = dict.fromkeys(["pytorch_model.bin", "onnx/config.json", "modeling.py", "README.md"], b"unwanted")
+    hub.publish("acme/one", fake_model() | others)
+    assert cli("pull", "acme/one", env=hub.env).stdout.startswith("downloaded acme/one")
+    assert cli("pull", "acme/one", env=hub.env).stdout == "acme/one is up to date\n"
+    assert hub.transfers() == ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+def test_a_registry_is_pulled_by_alias_or_whole_and_a_failure_stops_no_other(cli, hub, tmp_path):
+    hub.publish("acme/one", fake_model() | {"modeling.py": b"pass"}, branch="v2")
+    hub.publish("acme/gated", fake_model())
+    hub.gated["acme/gated"] = "its-token"
+    (tmp_path / "registry.yaml").write_text(
+        """
+        models:
+          lost: {model: acme/absent}
+          one: {model: acme/one, revision: v2, aliases: [first], trust_remote_code: true}
+          gated: {model: acme/gated, env: {HF_TOKEN: its-token}}
+          far: {url: 'http://127.0.0.1:9'}
+        """
+    )
+    assert "Did you mean 'first'?" in cli("pull", "frist", "-c", "registry.yaml", env=hub.env, status=1).stderr
+    cli("pull", "first", "-c", "registry.yaml", env=hub.env)
+    assert (cached_snapshot("acme/one", "v2") / "modeling.py").exists() and not cached_snapshot("acme/gated")
+
+    result = cli("pull", "-c", "registry.yaml", env=hub.env, status=1)
+    assert "acme/absent failed: the hub has no such model" in result.stderr
+    assert "far is a url, so there is nothing to download" in result.stdout
+    assert cached_snapshot("acme/gated")
+
+
+def test_each_kind_of_failure_says_what_to_do(cli, hub, closed_port):
+    hub.publish("acme/gated", fake_model())
+    hub.gated["acme/gated"] = "its-token"
+    hub.publish("acme/gguf", {"model.gguf": b"x"})
+    errors = cli("pull", "acme/gated", "acme/gguf", env=hub.env, status=1).stderr
+    assert "Accept its terms" in errors and "no weights that MLX can read" in errors
+    offline = hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{closed_port}"}
+    assert "the hub can't be reached" in cli("pull", "acme/gguf", env=offline, status=1).stderr
+    assert "Name a model" in cli("pull", env=hub.env, status=1).stderr
+
+
+def test_a_failed_update_leaves_the_cached_version_in_use(cli, hub):
+    old = hub.publish("acme/one", fake_model("1"))
+    cli("pull", "acme/one", env=hub.env)
+    new = hub.publish("acme/one", fake_model("2"))
+    hub.broken.add("model.safetensors")
+    cli("pull", "acme/one", env=hub.env, status=1)
+    assert cached_snapshot("acme/one").name == old
+    hub.broken.clear()
+    cli("pull", "acme/one", env=hub.env)
+    assert cached_snapshot("acme/one").name == new
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_stalled_download(cli, hub, lists_sizes):
+    hub.publish("acme/one", fake_model(large=True))
+    hub.lists_sizes = lists_sizes
+    hub.hold()
+    screen, terminal = pty.openpty()
+    with contextlib.closing(os.fdopen(screen, "rb", buffering=0)) as screen:
+        pulling = cli.start("pull", "acme/one", env=hub.env | {"TERM": "xterm", "COLUMNS": "100"}, stderr=terminal)
+        os.close(terminal)
+        shown = b""
+        while b"10.5/12.5 MB" not in shown:
+            shown += screen.read(4096)
+        pulling.send_signal(signal.SIGINT)
+        assert pulling.wait(60) == 130
+    assert cached_snapshot("acme/one") is None

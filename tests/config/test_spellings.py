@@ -1,0 +1,120 @@
+"""Registries as people type and save them."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from router import memory
+from router.units import format_duration, format_size
+
+PLAIN = """\
+memory_budget: 8GB
+models:
+  écoute:
+    command: serve --port ${PORT}
+    aliases: [whisper-1]
+"""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        pytest.param(PLAIN.encode("utf-8-sig"), id="bom"),
+        pytest.param(PLAIN.replace("\n", "\r\n").encode(), id="crlf"),
+        pytest.param(PLAIN.replace("\n", "\r").encode(), id="cr"),
+        pytest.param(PLAIN.replace("\n", "\r\n").encode("utf-16"), id="utf-16"),
+        pytest.param(PLAIN.encode("utf-16-be"), id="utf-16 without a bom"),
+        pytest.param(PLAIN.replace(" ", "\xa0").encode(), id="no-break spaces"),
+        pytest.param(f"---\n{PLAIN}...\n".encode(), id="document markers"),
+        pytest.param(PLAIN.replace("\n", "  # note\n\n").rstrip().encode(), id="comments"),
+    ],
+)
+def test_the_way_a_file_was_saved_changes_nothing(read, saved):
+    assert read(saved).settings == read(PLAIN).settings
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("memory_budget", "8 gb", 8 * 10**9),
+        ("memory_budget", "1.5GiB", 3 * 2**29),
+        ("memory_budget", "'2000000000'", 2 * 10**9),
+        ("memory_budget", "50 %", memory.meter().system().total_bytes // 2),
+        ("memory_budget", "Auto", None),
+        ("memory_budget", "off", math.inf),
+        ("memory_budget", "~", None),
+        ("memory_pressure_threshold", "OFF", math.inf),
+        ("idle_ttl", "'90'", 90),
+        ("idle_ttl", "1h30m", 5400),
+        ("idle_ttl", "1 hour 15 minutes", 4500),
+        ("idle_ttl", "250ms", 0.25),
+        ("idle_ttl", "0", math.inf),
+        ("idle_ttl", "never", math.inf),
+        ("idle_ttl", "", math.inf),
+        ("port", '"8080"', 8080),
+        ("port", "08080", 8080),
+        ("wire_memory", "off", False),
+        ("allow_remote_media", "Yes", True),
+        ("eviction", "LRU", "lru"),
+        ("api_keys", "0123", ("0123",)),
+    ],
+)
+def test_a_value_is_read_as_it_was_meant(read, key, written, value):
+    assert getattr(read(f"{key}: {written}").settings, key) == value
+
+
+def test_names_stay_text_whatever_they_look_like(read):
+    config = read("""
+        models:
+          3.5: {model: a/b, aliases: [3.50, on, 010], revision: 1e5}
+          no: {model: a/b, env: {DEBUG: 1, FAST: true}}
+        """)
+    assert list(config.models) == ["3.5", "no"]
+    assert list(config.models["3.5"].entry.aliases) == ["3.50", "on", "010"]
+    assert config.models["3.5"].entry.revision == "1e5"
+    assert config.models["no"].entry.env == {"DEBUG": "1", "FAST": "true"}
+
+
+def test_request_defaults_are_typed_as_in_json(read):
+    config = read("models: {a: {model: a/b, aliases: {b: {language: no, speed: 0.9, stream: true, voice: '7'}}}}")
+    assert config.models["a"].entry.aliases["b"] == {"language": "no", "speed": 0.9, "stream": True, "voice": "7"}
+
+
+def test_paths_start_from_home_or_from_the_file(read, tmp_path):
+    (tmp_path / "local/voice").mkdir(parents=True)
+    config = read("""
+        allow_paths: [clips]
+        models:
+          home: {model: ~/voice}
+          beside: {model: local/voice}
+          hub: {model: owner/name}
+          stranger: {model: ~nobody-has-this-name/voice}
+        """)
+    folders = [model.folder for model in config.models.values()]
+    assert folders[:3] == [(Path.home() / "voice").resolve(), tmp_path / "local/voice", None]
+    assert config.allow_paths == (str(tmp_path / "clips"),)
+
+
+def test_a_command_is_split_before_its_variables_are_filled_in(read):
+    text = """
+        models:
+          a:
+            command: |
+              serve --port ${PORT} \\
+              # --verbose
+              -m ${FILE} --title 'two words' ~/x $${KEPT}
+        """
+    command = read(text, {"FILE": "my model.gguf", "PORT": "1"}).models["a"].entry.command
+    home = str(Path.home() / "x")
+    assert command == ("serve", "--port", "${PORT}", "-m", "my model.gguf", "--title", "two words", home, "${KEPT}")
+
+
+def test_an_entry_can_borrow_from_another(read):
+    config = read("models:\n  a: &shared {model: a/b, idle_ttl: 5, memory: 1GB}\n  b: {<<: *shared, idle_ttl: 9}")
+    assert (config.models["b"].entry.memory, config.models["b"].entry.idle_ttl) == (10**9, 9)
+
+
+def test_figures_are_printed_in_the_nearest_unit():
+    assert list(map(format_size, (0, 999_900, 151 * 10**6, 999_900_000))) == ["0 B", "1 MB", "151 MB", "1.0 GB"]
+    assert list(map(format_duration, (0.04, 2, 90, 900, 5400))) == ["40 ms", "2 s", "1m30s", "15m", "1h30m"]

@@ -1,0 +1,125 @@
+"""A stand-in for the Hugging Face hub on loopback: enough of its API for the real client to download from."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+# The hub's client reports progress every 10 MiB, so a transfer is held just past that.
+HELD_AT_BYTES = 11 * 2**20
+
+
+class Hub:
+    """`env` points a process at it, with an empty cache under `folder`."""
+
+    def __init__(self, folder):
+        self.cache = Path(folder) / "hub"
+        self.requests = []
+        self.gated = {}  # the token that opens each gated repo
+        self.broken = set()  # names of files that can't be had
+        self.lists_sizes = True
+        self.holding = threading.Event()
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._repos = {}
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self._server.server_port}",
+            "HF_HOME": str(folder),
+            "HF_HUB_CACHE": str(self.cache),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self.release()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def publish(self, repo_id, files, branch="main"):
+        """`files` maps each name to its bytes. Returns the commit."""
+        listing = {name: (data, hashlib.sha256(data).hexdigest()) for name, data in files.items()}
+        commit = hashlib.sha1(repr([(name, etag) for name, (_, etag) in listing.items()]).encode()).hexdigest()
+        self._repos.setdefault(repo_id, {}).update(dict.fromkeys((branch, commit), (commit, listing)))
+        return commit
+
+    def hold(self):
+        """Files larger than HELD_AT_BYTES stop there, and set `holding`, until `release`."""
+        self.holding.clear()
+        self._flowing.clear()
+
+    def release(self):
+        self._flowing.set()
+
+    def transfers(self):
+        """The names of the files that have been asked for, with repeats."""
+        paths = (path for method, path in self.requests if method == "GET" and "/resolve/" in path)
+        return sorted(path.split("/", 5)[5] for path in paths)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path))
+        is_listing = path.startswith("/api/models/")
+        owner, name, _, revision, file = [*path.removeprefix("/api/models").split("/", 5)[1:], *[""] * 5][:5]
+        repo_id = f"{owner}/{name}"
+        if repo_id not in hub._repos:
+            return self._refuse(404, "RepoNotFound")
+        if (revision or "main") not in hub._repos[repo_id]:
+            return self._refuse(404, "RevisionNotFound")
+        commit, files = hub._repos[repo_id][revision or "main"]
+        if is_listing:
+            siblings = [
+                {"rfilename": each, "size": len(data) if hub.lists_sizes else None} for each, (data, _) in files.items()
+            ]
+            return self._send(200, json.dumps({"id": repo_id, "sha": commit, "siblings": siblings}).encode(), {})
+        if repo_id in hub.gated and self.headers.get("Authorization") != f"Bearer {hub.gated[repo_id]}":
+            return self._refuse(401, "GatedRepo")
+        if file not in files:
+            return self._refuse(404, "EntryNotFound")
+        if file in hub.broken and self.command == "GET":
+            return self._refuse(410, "Gone")
+        return self._send(200, files[file][0], {"ETag": f'"{files[file][1]}"', "X-Repo-Commit": commit})
+
+    do_HEAD = do_GET
+
+    def _refuse(self, status, code):
+        self._send(status, json.dumps({"error": code}).encode(), {"X-Error-Code": code})
+
+    def _send(self, status, body, headers):
+        hub = self.server.hub
+        with contextlib.suppress(ConnectionError):
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body[:HELD_AT_BYTES])
+                if len(body) > HELD_AT_BYTES and not hub._flowing.is_set():
+                    hub.holding.set()
+                    hub._flowing.wait()
+                self.wfile.write(body[HELD_AT_BYTES:])
+
+
+def fake_model(version="1", large=False):
+    """The files of a chat model that downloads like a real one, but would not load."""
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "version": version}
+    weights = version.encode() * (HELD_AT_BYTES + 10**6 if large else 1000)
+    return {"config.json": json.dumps(config).encode(), "model.safetensors": weights, "tokenizer.json": b"{}"}
