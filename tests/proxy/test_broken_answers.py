@@ -30,7 +30,7 @@ START = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
 def shared(tmp_path_factory):
     """A model for each test, so that none waits out another's backoff."""
     with shared_router(tmp_path_factory) as router:
-        models = dict.fromkeys([*FRAMINGS, "old-client", "silent", "garbled"], SCRIPTED_ENTRY)
+        models = dict.fromkeys([*FRAMINGS, "old-client", "silent", "garbled", "done"], SCRIPTED_ENTRY)
         # The router learns of this one's death only when the wrapper ends, well after its connections have closed.
         models["wrapped"] = {"command": ["sh", "-c", '"$@"; sleep 5', "sh", *SCRIPTED_ENTRY["command"]]}
         yield router.start(models=models | {"sdk": router.standin("sdk")})
@@ -66,6 +66,11 @@ def test_nor_is_the_death_of_a_url_models_server(router, tmp_path):
         with pytest.raises(http.client.IncompleteRead):
             read_past_a_death(router, "remote", "close-delimited", tmp_path / "gate")
     assert error_of(router.ask("remote")) == (502, "worker_unreachable")
+
+
+def test_a_stream_that_reached_its_last_event_is_whole_whatever_follows(shared):
+    steps = script(f"{START}\r\ndata: [DONE]\n\n", {"exit": 7})
+    assert shared.client.get("/v1/x?model=done", headers=steps).text == "data: [DONE]\n\n"
 
 
 def test_an_http_1_0_client_which_has_no_framing_gets_a_reset(shared, tmp_path):
