@@ -49,7 +49,9 @@ class Inference:
         # Most models have no hook for progress or cancelling, but all evaluate arrays for each token or chunk.
         for name in ("eval", "async_eval"):
             setattr(mx, name, self._with_checkpoint(getattr(mx, name)))
-        host.on_stop(lambda: self._busy.acquire(timeout=STOP_WAIT_SECONDS))
+        if mx.metal.is_available():
+            # Memory can only be unwired once the GPU is done with it. On the CPU, a swap would wait for nothing.
+            host.on_stop(lambda: self._busy.acquire(timeout=STOP_WAIT_SECONDS))
 
     async def stream(self, produce: Callable[[], Iterable[T]]) -> AsyncGenerator[T, None]:
         """Yield what `produce` yields on the inference thread. Closing this generator stops the work."""

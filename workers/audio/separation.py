@@ -35,7 +35,7 @@ def serve(spec: LoadSpec, host: Host) -> None:
     inference = Inference(host)
     model = _load(spec)
     max_seconds = upstream.max_audio_seconds(spec, MAX_AUDIO_SECONDS)
-    folder = Path(spec.socket_path).parent
+    folder = server.scratch_folder(spec)
 
     async def handle(request: web.Request) -> web.StreamResponse:
         with decoding.scratch_wav(folder) as path:

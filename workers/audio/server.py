@@ -1,10 +1,12 @@
 """The HTTP side of an audio worker. It has a thread of its own, so it answers while the model is busy."""
 
 import asyncio
+import shutil
 import threading
 import traceback
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any, NoReturn
 
 import orjson
@@ -24,8 +26,15 @@ EVENT_STREAM = "text/event-stream"
 NDJSON = "application/x-ndjson"
 
 
+def scratch_folder(spec: LoadSpec) -> Path:
+    """Where this worker keeps audio during a request. Other workers share the socket's own folder."""
+    return Path(f"{spec.socket_path}.files")
+
+
 def run(routes: Iterable[web.RouteDef], spec: LoadSpec, host: Host, inference: Inference) -> NoReturn:
     """Listen on the spec's socket, and make the calling thread do the inference."""
+    scratch_folder(spec).mkdir(exist_ok=True)
+    host.on_stop(lambda: shutil.rmtree(scratch_folder(spec), ignore_errors=True))
 
     async def listen() -> None:
         app = web.Application(middlewares=[_errors], client_max_size=MAX_JSON_BYTES)

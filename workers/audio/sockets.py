@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from aiohttp import WSCloseCode, WSMsgType, web
@@ -29,7 +28,7 @@ class Transcriber:
 
     def transcribe(self, pcm: bytes, ask: Ask) -> AsyncGenerator[Transcript, None]:
         def pieces() -> Iterator[Transcript]:
-            with decoding.recorded(pcm, turns.RATE, Path(self.spec.socket_path).parent) as recording:
+            with decoding.recorded(pcm, turns.RATE, server.scratch_folder(self.spec)) as recording:
                 yield from self.recognizer.transcribe(recording, ask)
 
         return self.inference.stream(pieces)

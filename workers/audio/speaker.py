@@ -88,7 +88,10 @@ class Speaker:
 def to_samples(audio: Any) -> Samples:
     """Mono float32, from an array of any float type and layout."""
     # NumPy has no bfloat16.
-    samples = np.atleast_1d(np.array(mx.array(audio).astype(mx.float32)).squeeze())
+    wide = mx.array(audio).astype(mx.float32)
+    # Left to NumPy, the evaluation would hold the GIL.
+    mx.eval(wide)
+    samples = np.atleast_1d(np.array(wide).squeeze())
     if samples.ndim > 1 and samples.size:
         samples = samples.mean(axis=int(np.argmin(samples.shape)))
     return samples.reshape(-1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from aiohttp import web
 
@@ -47,7 +46,7 @@ async def _transcribe(
     transcriber: Transcriber, host: Host, translate: bool, request: web.Request
 ) -> web.StreamResponse:
     recognizer, inference = transcriber.recognizer, transcriber.inference
-    folder = Path(transcriber.spec.socket_path).parent
+    folder = server.scratch_folder(transcriber.spec)
     with decoding.scratch_wav(folder) as path:
         async with read_form(request, folder) as (fields, upload):
             shape = fields.choice("response_format", FORMATS) or "json"

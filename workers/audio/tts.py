@@ -71,18 +71,14 @@ class _Speech:
         if name.endswith(references.VOICE_SUFFIXES) and "://" not in name:
             # Models go by the name, which a file in the hub's cache loses once its link is followed.
             target = references.local_file(name, self.spec)
-            link = Path(files.enter_context(TemporaryDirectory(dir=self._folder))) / Path(name).name
+            link = Path(files.enter_context(TemporaryDirectory(dir=server.scratch_folder(self.spec)))) / Path(name).name
             link.symlink_to(target)
             return str(link)
         return str((await self._fetch(name, files)).path)
 
     async def _fetch(self, location: str, files: ExitStack) -> Recording:
-        target = files.enter_context(decoding.scratch_wav(self._folder))
+        target = files.enter_context(decoding.scratch_wav(server.scratch_folder(self.spec)))
         return await references.fetch_audio(location, target, self.speaker.rate, self.spec)
-
-    @property
-    def _folder(self) -> Path:
-        return Path(self.spec.socket_path).parent
 
     def _audio(self, script: Script, shape: str) -> Iterator[bytes]:
         pieces = (piece for piece in self.speaker.speak(script) if piece[0].size)

@@ -100,6 +100,9 @@ class Whisper(Recognizer):
                 offset_seconds = start / recording.rate
                 for segment in result.segments:
                     segment["seek"] += round(offset_seconds * _FRAMES_PER_SECOND)
+                    # Whisper can name a time in the padding after the audio, which would overlap the next piece.
+                    for edge in ("start", "end"):
+                        segment[edge] = min(segment[edge], len(samples) / recording.rate)
                 piece = read_result(result, offset_seconds)
                 end = start + len(samples)
                 span = {"start_time": offset_seconds, "end_time": end / recording.rate}
@@ -126,6 +129,8 @@ class _RememberingEncoder:
     def __call__(self, mel: Any) -> Any:
         if self._last is None or not mx.array_equal(self._last[0], mel).item():
             self._last = mel, self._encoder(mel)
+            # Left to NumPy, the evaluation would hold the GIL, and with it the server and SIGTERM, for seconds.
+            mx.eval(self._last)
         return self._last[1]
 
     def forget(self) -> None:

@@ -37,7 +37,7 @@ class Served:
         return self.http.post("/v1/audio/speech", json={"input": "Hello.", **fields})
 
     def leftovers(self):
-        return [path.name for path in Path(self.worker.folder).iterdir() if not path.is_socket()]
+        return [path.name for path in Path(self.worker.folder).rglob("*") if path.is_file()]
 
 
 def connect(worker):

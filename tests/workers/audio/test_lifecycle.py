@@ -87,6 +87,18 @@ def test_sigterm_in_mid_stream_exits_and_the_stream_does_not_end_cleanly(soprano
         assert "error" in json.loads(last_event)
 
 
+def test_sigterm_in_mid_transcription_exits_and_leaves_no_audio_behind():
+    with serving("stt", snapshot(WHISPER), float32=True) as served, ThreadPoolExecutor() as pool:
+        answer = pool.submit(served.upload, "transcriptions", LONG_AUDIO)
+        for _ in range(4):
+            served.worker.expect("progress")
+        assert served.leftovers()
+        served.worker.process.terminate()
+        assert served.worker.process.wait(timeout=20) == 0
+        assert answer.exception() or answer.result().status_code >= 500
+        assert served.leftovers() == []
+
+
 def test_a_failure_inside_the_model_is_a_500_and_the_worker_goes_on(soprano_folder):
     with serving("tts", soprano_folder, options={"temperature": "warm"}) as served:
         assert "TypeError" in error_of(served.speak(), 500)
