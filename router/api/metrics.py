@@ -25,7 +25,7 @@ _ROUTES |= {"/v1/images/generations", "/v1/images/edits", "/v1/moderations"}
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _EVICTION_REASONS = [reason for reason in Reason if reason not in (Reason.FAILURE, Reason.SHUTDOWN)]
 
-_ROUTER_GAUGES = {
+ROUTER_GAUGES = {
     "budget_bytes": ("memory_budget_bytes", "The most memory that all workers may be charged."),
     "charged_bytes": ("memory_charged_bytes", "What all workers are charged, spares included."),
     "spare_bytes": ("spare_memory_bytes", "What spares are charged."),
@@ -61,7 +61,7 @@ class Metrics(Collector):
         self._pool, self._reloader = pool, reloader
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = prometheus.CollectorRegistry(auto_describe=False)
-        self.registry.register(self)
+        self.registry.register(self)  # first, so that the series it starts at zero are in the same scrape
         prometheus.ProcessCollector(registry=self.registry)
         self._requests = self._counter("requests", "Requests by outcome; 499 if the client left.", "route", "status")
         self._loads = self._counter("loads", "Starts of a worker.", "result")
@@ -123,7 +123,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         memory, models = status.memory(self._pool), status.models(self._pool)
-        for key, (name, text) in _ROUTER_GAUGES.items():
+        for key, (name, text) in ROUTER_GAUGES.items():
             if memory[key] is not None or key == "budget_bytes":
                 yield GaugeMetricFamily(PREFIX + name, text, math.inf if memory[key] is None else memory[key])
         yield GaugeMetricFamily(PREFIX + "registry_valid", "0 while the file can't be used.", not self._reloader.error)
@@ -148,5 +148,6 @@ class Metrics(Collector):
                 self._loads.labels(model, result)
             for reason in _EVICTION_REASONS:
                 self._evictions.labels(model, reason)
+                self._released.labels(model, reason)
             self._crashes.labels(model)
             self._kills.labels(model)
