@@ -169,6 +169,7 @@ def test_the_log_follows_one_model_and_keeps_its_last_lines(page, router):
     router.ask("a", print_lines=900, print_text="early")
     button(page, "Log of a").click()
     expect(lines).to_have_count(900)
+    expect(lines.last).to_be_in_viewport()
     router.ask("a", print_lines=200, print_text="late")
     expect(lines.last).to_have_text("line 199 late")
     expect(lines).to_have_count(1000)

@@ -8,6 +8,7 @@ const NEAR_END_PIXELS = 24;
 const chooser = find("#log-model");
 const pane = find("#log");
 let offered = null;
+let opening = false;
 
 export const loggedModel = () => chooser.value;
 
@@ -21,8 +22,13 @@ export function onLogChoice(listener) {
 export function openLog(model) {
   chooser.value = model;
   chooser.dispatchEvent(new Event("change"));
-  find("#logs").scrollIntoView({ block: "nearest" });
+  opening = true; // the pane grows with its first lines, and must then be brought into view again
+  reveal();
   chooser.focus({ preventScroll: true });
+}
+
+function reveal() {
+  find("#logs").scrollIntoView({ block: "nearest" });
 }
 
 export function closeLog() {
@@ -54,4 +60,6 @@ export function addLogLines({ model, lines }) {
   pane.append(...lines.map((line) => Object.assign(document.createElement("div"), { textContent: line })));
   for (let extra = pane.childElementCount - LINES_KEPT; extra > 0; extra--) pane.firstElementChild.remove();
   if (following) pane.scrollTop = pane.scrollHeight;
+  if (opening && document.activeElement === chooser) reveal();
+  opening = false;
 }

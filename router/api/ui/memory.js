@@ -9,7 +9,7 @@ export function showMemory({ memory, models, max_resident_models: cap }) {
   const total = (field) => models.reduce((sum, model) => sum + model[field], 0);
   const systemUse = 1 - memory.system_available_bytes / memory.system_total_bytes;
   setText(find("#charged"), size(memory.charged_bytes));
-  setText(find("#budget"), budget === null ? "charged, with no budget" : `of a ${size(budget)} budget`);
+  setText(find("#budget"), budget === null ? "charged, with no budget" : `charged, of a ${size(budget)} budget`);
   setText(find("#resident"), cap ? `${resident.length} of ${cap}` : resident.length);
   setText(find("#running"), total("in_flight"));
   setText(find("#waiting"), total("queued"));

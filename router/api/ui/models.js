@@ -6,6 +6,7 @@ import { find, paint, setText, syncList } from "./dom.js";
 import { count, duration, joined, size } from "./format.js";
 import { openLog } from "./logs.js";
 
+const NOTABLE_CHARGE_RATIO = 1.05;
 const ACTIONS = {
   Load: api.load,
   Unload: (model) => api.unload(model, false),
@@ -27,10 +28,10 @@ export function showModels(status, happenings) {
   const items = shown.map((model) => [model.id, model]);
   syncList(find("#models tbody"), "#model-template", items, (row, model) => {
     paint(row, model.id);
-    row.dataset.state = model.state;
+    row.dataset.state = model.source === "url" ? "remote" : model.state; // the router doesn't know if it is up
     setText(find(".name", row), model.id);
     setText(find(".about", row), about(model));
-    setText(find(".state", row), model.source === "url" ? "remote" : model.state);
+    setText(find(".state", row), row.dataset.state);
     setText(find(".detail", row), detail(model, evictions.get(model.id), status.time));
     setText(find(".running", row), model.in_flight || "–");
     setText(find(".waiting", row), model.queued || "–");
@@ -51,19 +52,23 @@ function about({ kind, source, pinned, aliases }) {
 function detail(model, eviction, now) {
   const { download, idle_seconds: idle, expires_in_seconds: expiry, retry_in_seconds: retry } = model;
   if (download) return download.total_bytes ? `${size(download.done_bytes)} of ${size(download.total_bytes)}` : "";
-  if (model.leaving_because) return model.leaving_because;
+  if (model.leaving_because) return model.leaving_because.replace(/^(\S+) (.+)$/s, "$2 ($1)");
   if (model.state === "failed") return joined(retry && `may retry in ${duration(retry)}`, model.error);
   if (idle !== null) return joined(`idle ${duration(idle)}`, expiry !== null && `expires in ${duration(expiry)}`);
   if (model.in_flight) return `serving ${count(model.in_flight, "request")}`;
-  if (model.state !== "unloaded" || !eviction) return "";
+  if (model.state !== "unloaded") return "";
+  if (model.queued) return "waiting for room";
+  if (!eviction) return "";
   return `evicted ${duration(Math.max(0, now - eviction.time))} ago (${eviction.reason})`;
 }
 
 function showSize(cell, { pid, memory_bytes: measured, charged_bytes: charged, expected_bytes: expected }) {
   const running = pid !== null;
-  setText(cell, running && measured ? size(measured) : expected ? `~${size(expected)}` : "–");
+  setText(find(".size", cell), running && measured ? size(measured) : expected ? `~${size(expected)}` : "–");
+  // The bar shows charges, so the table explains one that is far from the measured size.
+  setText(find(".charge", cell), charged > NOTABLE_CHARGE_RATIO * measured ? `${size(charged)} charged` : "");
   cell.classList.toggle("muted", !running);
-  cell.title = running ? `Charged ${size(charged)}, pid ${pid}` : expected ? "Expected size" : "";
+  cell.title = running ? `Process ${pid}` : expected ? "Expected size" : "";
 }
 
 function showDownload(bar, { id, download }) {
@@ -74,7 +79,7 @@ function showDownload(bar, { id, download }) {
 }
 
 function showButtons(row, model, admin) {
-  const action = model.state === "draining" ? "Force" : model.pid === null ? "Load" : "Unload";
+  const action = model.state === "draining" && model.in_flight ? "Force" : model.pid === null ? "Load" : "Unload";
   const [button, logButton] = row.querySelectorAll("button");
   const busy = underWay.has(`${action} ${model.id}`) || ["downloading", "stopping"].includes(model.state);
   button.hidden = logButton.hidden = model.source === "url";
