@@ -70,6 +70,8 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "\t" in line:
             problem = "this line has a tab, which YAML doesn't allow there. Use spaces"
+        elif "undefined alias" in problem:  # not quoted back, as it may be a key
+            problem = "a value that starts with * needs quotes, unless an anchor has that name"
         elif line.startswith("```"):
             problem = "this is a Markdown fence. Remove it, and the one that closes it"
         elif re.search(r"[\[{].*\$\{", line):

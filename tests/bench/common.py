@@ -20,10 +20,10 @@ class Row:
     baseline: str
     result: str
     target: str
-    met: bool | None  # None where there is no target
+    met: bool
 
     def __str__(self):
-        verdict = {True: "met", False: "**missed**", None: ""}[self.met]
+        verdict = "met" if self.met else "**missed**"
         return f"| {self.measure} | {self.ours} | {self.baseline} | {self.result} | {self.target} | {verdict} |"
 
 

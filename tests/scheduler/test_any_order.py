@@ -41,7 +41,8 @@ def profiles(name):
         idle_ttl_seconds=st.sampled_from([math.inf, 5]),
         max_concurrency=st.sampled_from([math.inf, 1, 2]),
         max_queue=st.sampled_from([1024, 2]),
-        # Mostly without a timeout, which would turn a wedge into an answer.
+        # Mostly without timeouts, which would turn a wedge into an answer, or wake a scheduler that forgot its timer.
+        load_timeout_seconds=st.sampled_from([math.inf, math.inf, 30]),
         queue_timeout_seconds=st.sampled_from([math.inf, math.inf, 20]),
         drain_timeout_seconds=st.sampled_from([math.inf, math.inf, 10]),
     )

@@ -1,0 +1,124 @@
+"""What the proxy itself costs, beside a plain aiohttp pass-through."""
+
+import contextlib
+import json
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from statistics import median
+
+import psutil
+
+from tests.bench.common import HERE, Row, free_port, quick_command, server
+from tests.bench.raw_client import chunk_delays, p99, small_requests
+from tests.support.hub import Hub, fake_model
+from tests.support.models import SMOLLM, snapshot
+from tests.support.router import CHAT
+
+ROUNDS = 5
+REQUESTS = 8000
+QUICK = {"quick": {"command": quick_command("quick")}}
+
+
+@contextlib.contextmanager
+def plain_proxy():
+    upstream, port = free_port(), free_port()
+    command = [sys.executable, HERE / "plain_proxy.py", str(port), str(upstream)]
+    with server(quick_command("quick", port=upstream), upstream), server(command, port) as process:
+        yield process, port
+
+
+def cpu_seconds(process):
+    return sum(psutil.Process(process.pid).cpu_times()[:2])
+
+
+def microseconds_per_request(process, port):
+    before = cpu_seconds(process)
+    small_requests(port, REQUESTS)
+    return (cpu_seconds(process) - before) / REQUESTS * 1e6
+
+
+def request_cpu(router):
+    router.start(models=QUICK).ask("quick").raise_for_status()
+    with plain_proxy() as plain:
+        rounds = [
+            [microseconds_per_request(*side) for side in ((router.process, router.port), plain)] for _ in range(ROUNDS)
+        ]
+    ours, theirs = map(median, zip(*rounds, strict=True))
+    baseline = f"plain pass-through, {theirs:.0f} µs"
+    yield Row(
+        "Router CPU per small request",
+        f"{ours:.0f} µs",
+        baseline,
+        f"{ours / theirs:.2f} times",
+        "at most 1.0",
+        ours <= theirs,
+    )
+
+
+def stream_delay(router):
+    router.start(models=QUICK).ask("quick").raise_for_status()
+    with plain_proxy() as (_, plain_port):
+        rounds = [[p99(chunk_delays(port, 500, 5)) * 1000 for port in (router.port, plain_port)] for _ in range(ROUNDS)]
+    ours, theirs = map(median, zip(*rounds, strict=True))
+    baseline = f"plain pass-through, {theirs:.1f} ms"
+    yield Row(
+        "p99 chunk delay, 500 streams",
+        f"{ours:.1f} ms",
+        baseline,
+        f"{ours / theirs:.2f} times",
+        "no worse",
+        ours <= theirs,
+    )
+
+
+def interference(router):
+    upload = router.folder / "upload.bin"
+    upload.write_bytes(b"0123456789" * 30_000_000)
+    messages = [{"role": "user", "content": "word " * 200}] * 48_500
+    large_json = json.dumps({"messages": messages, "model": "sink"}).encode()
+    models = {**QUICK, "sink": {"command": quick_command("sink")}, "chat": {"model": str(snapshot(SMOLLM))}}
+    spawn = multiprocessing.get_context("spawn")  # the streams' client gets a GIL of its own
+    with Hub(router.folder / "hf") as hub, ProcessPoolExecutor(1, spawn) as apart, upload.open("rb") as file:
+        hub.publish("bench/large", fake_model() | {"model.safetensors": bytes(200_000_000)})
+        router.start(env=hub.env, models={**models, "large": {"model": "bench/large"}})
+        for name in ("quick", "sink"):
+            router.ask(name).raise_for_status()
+        router.wait_for_spare()
+        alone = p99(apart.submit(chunk_delays, router.port, 100, 5).result()) * 1000
+        streams = apart.submit(chunk_delays, router.port, 100, 20)
+        router.wait_until("quick", in_flight=100)
+        disturbances = [
+            lambda: router.client.post("/v1/audio/transcriptions", files={"file": file, "model": (None, "sink")}),
+            lambda: router.client.post(CHAT, content=large_json),
+            lambda: router.load("chat"),
+            lambda: router.load("large"),  # it downloads, and then fails to load
+        ]
+        began = time.monotonic()
+        with ThreadPoolExecutor(4) as threads:
+            statuses = [answer.status_code for answer in threads.map(lambda work: work(), disturbances)]
+        ended = time.monotonic()
+        assert statuses == [200, 200, 200, 502] and "downloaded large" in router.log and not streams.done()
+        disturbed = p99(streams.result(), began, ended) * 1000
+    what, more = "p99 chunk delay during an upload, a large JSON body, a download and a load", disturbed - alone
+    yield Row(
+        what,
+        f"{disturbed:.1f} ms",
+        f"100 streams alone, {alone:.1f} ms",
+        f"{more:.1f} ms more",
+        "at most 20 ms more",
+        more <= 20,
+    )
+
+
+def idle(router):
+    router.start(memory_pressure_threshold="95%", models={"chat": {"model": str(snapshot(SMOLLM)), "preload": True}})
+    router.wait_until("chat", state="ready")
+    router.wait_for_spare()
+    before, began = cpu_seconds(router.process), time.monotonic()
+    time.sleep(30)
+    share = (cpu_seconds(router.process) - before) / (time.monotonic() - began)
+    size = psutil.Process(router.process.pid).memory_info().rss / 1e6
+    yield Row("Idle router, memory", f"{size:.0f} MB", "", "", "under 80 MB", size < 80)
+    yield Row("Idle router, CPU", f"{share:.2%} of a core", "", "", "under 0.5%", share < 0.005)
