@@ -12,10 +12,11 @@ import signal
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from aiohttp import web
 
-from router.api.app import create_app
+from router.api import app
 from router.api.metrics import Metrics
 from router.api.service import Service
 from router.config import Config, ConfigError, Sources, load
@@ -52,9 +53,8 @@ async def serve(sources: Sources) -> None:
     service = Service(pool, reloader, Metrics(pool, reloader))
     loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reloader.try_reload()))
     monitor = Monitor(pool)
-    runner = web.AppRunner(
-        create_app(service), handler_cancellation=True, auto_decompress=False, access_log=None, shutdown_timeout=1
-    )
+    server = web.Server(partial(app.handle, service), handler_cancellation=True, auto_decompress=False, access_log=None)
+    runner = web.ServerRunner(server, shutdown_timeout=1)
     chores = []
     try:
         await pool.apply(config)

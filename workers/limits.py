@@ -42,5 +42,6 @@ def trim() -> None:
 
 def release() -> None:
     """Unwire and free what MLX holds. On macOS, memory still wired when a process dies may stay lost."""
-    wire(0)
-    trim()
+    if mx.metal.is_available():  # elsewhere the exit frees it all, and clearing would wait for a running kernel
+        wire(0)
+        trim()

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from workers import limits
+from workers import limits, transformers_index
 from workers.host import Host
 from workers.kinds import KINDS
 from workers.protocol import LoadSpec
@@ -20,6 +20,7 @@ from workers.protocol import LoadSpec
 def run(control: socket.socket) -> NoReturn:
     host = Host(control)
     limits.install()
+    transformers_index.install()
     # Imports make many objects and little garbage; collecting among them only slows the start.
     gc.disable()
     spec = _warm_until_loaded(control, host)

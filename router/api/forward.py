@@ -6,8 +6,8 @@ import logging
 from aiohttp import WSMsgType, web
 
 from router.api import guards
-from router.api.metrics import Observation
-from router.api.service import SERVICE, Service
+from router.api.service import Service
+from router.api.traffic import Observation
 from router.errors import ApiError
 from router.pool.lease import Lease
 from router.proxy import sockets
@@ -27,8 +27,7 @@ FIRST_MESSAGE_SECONDS = 30.0
 CLIENT_LEFT = 499
 
 
-async def forward(request: web.Request) -> web.StreamResponse:
-    service = request.app[SERVICE]
+async def forward(request: web.BaseRequest, service: Service) -> web.StreamResponse:
     pool = service.pool
     seen = Observation(request.path, pool.clock.now())
     body = Body(service.spool, pool.registry.config.settings.max_body_size)
@@ -47,11 +46,11 @@ async def forward(request: web.Request) -> web.StreamResponse:
     finally:
         body.close()
         service.forwarding -= not is_socket
-        service.metrics.observe(seen)
+        service.metrics.traffic.observe(seen)
         log.debug("%s %s for %s: %s", request.method, request.path, seen.model, seen.status)
 
 
-async def _read(request: web.Request, service: Service, body: Body, seen: Observation) -> Call:
+async def _read(request: web.BaseRequest, service: Service, body: Body, seen: Observation) -> Call:
     registry = service.pool.registry
     if not request.path.startswith(UPSTREAM_PREFIX):
         return _admit(request, service, await read_call(request, registry.names, body), seen)
@@ -61,21 +60,28 @@ async def _read(request: web.Request, service: Service, body: Body, seen: Observ
     return call
 
 
-def _admit(request: web.Request, service: Service, call: Call, seen: Observation) -> Call:
+def _admit(request: web.BaseRequest, service: Service, call: Call, seen: Observation) -> Call:
     seen.model = call.model.name
     if call.keep_alive_seconds is not None and not guards.is_admin(request, service.pool.registry.config):
         call.keep_alive_seconds = None
     return call
 
 
-async def _forward_http(request: web.Request, service: Service, call: Call, seen: Observation) -> web.StreamResponse:
-    relay = Relay(request, call)
+async def _forward_http(
+    request: web.BaseRequest, service: Service, call: Call, seen: Observation
+) -> web.StreamResponse:
+    relay = Relay(request, call, guards.cors_headers(request, service.pool.registry.config))
     tries_left = MOST_WORKERS_TRIED
     while True:
         lease = seen.lease = Lease(service.pool, call.model, call.route, call.label, call.keep_alive_seconds)
         try:
             async with lease:
-                response = await _relay(service, relay, lease)
+                try:
+                    response = await relay.run(lease)
+                except Unreached as error:
+                    if lease.worker:  # before the lease ends, so that no other request is given this worker
+                        service.pool.dispatch(Wedged(lease.worker.id, error.message))
+                    raise
         except ApiError as error:
             tries_left -= 1
             if isinstance(error, Unreached) and lease.worker and tries_left:
@@ -89,17 +95,9 @@ async def _forward_http(request: web.Request, service: Service, call: Call, seen
         return response
 
 
-async def _relay(service: Service, relay: Relay, lease: Lease) -> web.StreamResponse:
-    try:
-        return await relay.run(lease)
-    except Unreached as error:
-        # Before the lease ends, so that no other request is given this worker.
-        if lease.worker:
-            service.pool.dispatch(Wedged(lease.worker.id, error.message))
-        raise
-
-
-async def _forward_socket(request: web.Request, service: Service, body: Body, seen: Observation) -> web.StreamResponse:
+async def _forward_socket(
+    request: web.BaseRequest, service: Service, body: Body, seen: Observation
+) -> web.StreamResponse:
     if not web.WebSocketResponse().can_prepare(request):
         raise ApiError(400, "invalid_handshake", "This is not a valid WebSocket handshake.")
     client, first_message, relay = None, None, None
@@ -125,7 +123,7 @@ async def _forward_socket(request: web.Request, service: Service, body: Body, se
 
 
 async def _read_first_message(
-    request: web.Request, service: Service, client: web.WebSocketResponse, body: Body
+    request: web.BaseRequest, service: Service, client: web.WebSocketResponse, body: Body
 ) -> tuple[Call, str]:
     problem = ApiError(400, "missing_model", 'The first message must be a JSON object, like {"model": "whisper"}.')
     try:

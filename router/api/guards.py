@@ -16,7 +16,7 @@ from router.proxy.sockets import KEY_PROTOCOL, offered_protocols
 _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
 
 
-def check(request: web.Request, config: Config, *, is_open: bool) -> None:
+def check(request: web.BaseRequest, config: Config, *, is_open: bool) -> None:
     settings, headers = config.settings, request.headers
     keys = settings.api_keys + settings.admin_keys
     host = headers.get("Host")
@@ -36,20 +36,28 @@ def check(request: web.Request, config: Config, *, is_open: bool) -> None:
         raise ApiError(401, "invalid_api_key", message)
 
 
-def is_admin(request: web.Request, config: Config) -> bool:
+def cors_headers(request: web.BaseRequest, config: Config) -> dict[str, str]:
+    if not (origin := request.headers.get("Origin")):
+        return {}
+    if not is_allowed_origin(origin, None, config.settings.allowed_origins):  # the router's own needs no permission
+        return {"Vary": "Origin"}
+    return {"Vary": "Origin", "Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*"}
+
+
+def is_admin(request: web.BaseRequest, config: Config) -> bool:
     return not config.settings.admin_keys or _has_key(request, config.settings.admin_keys)
 
 
-def require_admin(request: web.Request, config: Config) -> None:
+def require_admin(request: web.BaseRequest, config: Config) -> None:
     if not is_admin(request, config):
         raise ApiError(403, "admin_only", "This needs one of the admin_keys.")
 
 
-def is_preflight(request: web.Request) -> bool:
+def is_preflight(request: web.BaseRequest) -> bool:
     return request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
 
 
-def _has_key(request: web.Request, keys: tuple[str, ...]) -> bool:
+def _has_key(request: web.BaseRequest, keys: tuple[str, ...]) -> bool:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     offered += [

@@ -2,27 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from router.api import status
+from router.api.traffic import BUCKET_SECONDS, NO_MODEL, PREFIX, Traffic
 from router.journal import Happening, What
-from router.pool.lease import Lease
 from router.pool.pool import Pool
-from router.proxy.call import UPSTREAM_PREFIX
 from router.reloading import Reloader
 from router.scheduler.states import Reason, State
-from workers.kinds import KINDS
 
-PREFIX = "mlx_swap_"
-NO_MODEL = "unknown"
-_ROUTES = {route for kind in KINDS.values() for route in kind.routes}
-_ROUTES |= {"/v1/images/generations", "/v1/images/edits", "/v1/moderations"}
-_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _EVICTION_REASONS = [reason for reason in Reason if reason not in (Reason.FAILURE, Reason.SHUTDOWN)]
 
 ROUTER_GAUGES = {
@@ -44,18 +35,6 @@ _MODEL_GAUGES = {
 }
 
 
-@dataclass(slots=True)
-class Observation:
-    """One request, filled in as it goes."""
-
-    path: str
-    began_at: float
-    model: str | None = None
-    status: int = 500
-    lease: Lease | None = None
-    first_byte_at: float | None = None
-
-
 class Metrics(Collector):
     def __init__(self, pool: Pool, reloader: Reloader) -> None:
         self._pool, self._reloader = pool, reloader
@@ -63,19 +42,16 @@ class Metrics(Collector):
         self.registry = prometheus.CollectorRegistry(auto_describe=False)
         self.registry.register(self)  # first, so that the series it starts at zero are in the same scrape
         prometheus.ProcessCollector(registry=self.registry)
-        self._requests = self._counter("requests", "Requests by outcome; 499 if the client left.", "route", "status")
+        self.traffic = Traffic(pool.registry.is_real)
+        self.registry.register(self.traffic)
         self._loads = self._counter("loads", "Starts of a worker.", "result")
         self._evictions = self._counter("evictions", "Workers evicted.", "reason")
         self._released = self._counter("released_bytes", "Memory that evicted workers held at their end.", "reason")
         self._crashes = self._counter("worker_crashes", "Workers that died or wedged after loading.")
         self._kills = self._counter("forced_kills", "Workers that needed SIGKILL.")
-        self._request_time = self._histogram("request_duration", "From a request's arrival to its last byte.")
-        self._first_byte_time = self._histogram("first_byte", "From a request's arrival to its answer's first byte.")
-        self._queue_time = self._histogram("queue_wait", "From asking for a lease to getting it, any load included.")
         self._load_time = self._histogram("load_duration", "From a worker's start to its readiness.")
         self._drain_time = self._histogram("drain_duration", "From an evicted worker's drain to its SIGTERM.")
         self._stop_time = self._histogram("eviction_duration", "From SIGTERM to the exit of the whole tree.")
-        self._bound: dict[tuple[str, str, int], tuple[Any, ...]] = {}
         self._zeroed: set[str] = set()
         pool.journal.listeners.append(self._count)
 
@@ -84,24 +60,8 @@ class Metrics(Collector):
 
     def _histogram(self, name: str, text: str) -> prometheus.Histogram:
         return prometheus.Histogram(
-            f"{PREFIX}{name}_seconds", text, ["model"], buckets=_SECONDS, registry=self.registry
+            f"{PREFIX}{name}_seconds", text, ["model"], buckets=BUCKET_SECONDS, registry=self.registry
         )
-
-    def observe(self, seen: Observation) -> None:
-        model = seen.model if seen.model and self._pool.registry.is_real(seen.model) else NO_MODEL
-        route = seen.path if seen.path in _ROUTES else "/upstream" if seen.path.startswith(UPSTREAM_PREFIX) else "other"
-        key = (model, route, seen.status)
-        if (bound := self._bound.get(key)) is None:  # finding a series by its labels costs more than using it
-            times = (self._request_time, self._first_byte_time, self._queue_time)
-            bound = self._bound[key] = (self._requests.labels(*key), *(each.labels(model) for each in times))
-        requests, request_time, first_byte_time, queue_time = bound
-        requests.inc()
-        if lease := seen.lease:
-            now = lease.now()
-            request_time.observe(now - seen.began_at)
-            queue_time.observe((lease.granted_at or now) - lease.arrived_at)
-            if seen.first_byte_at:
-                first_byte_time.observe(seen.first_byte_at - seen.began_at)
 
     def _count(self, happening: Happening) -> None:
         model = happening.model or NO_MODEL

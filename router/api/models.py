@@ -8,7 +8,7 @@ from aiohttp import web
 
 from router.api import guards, status
 from router.api.forward import forward
-from router.api.service import SERVICE
+from router.api.service import Service
 from router.catalog.names import Target
 from router.config import Model
 from router.errors import ApiError
@@ -16,6 +16,7 @@ from router.pool.lease import Lease
 from router.pool.pool import Pool
 from workers.audio.voices import OPENAI_VOICES, list_voices
 
+PREFIX = "/v1/models/"
 _STARTED = int(time.time())
 
 
@@ -40,22 +41,21 @@ def _targets(pool: Pool) -> dict[str, Target]:
     return {name: each for name, each in pool.registry.names.targets.items() if pool.registry.is_real(each.model.name)}
 
 
-async def list_models(request: web.Request) -> web.Response:
-    pool = request.app[SERVICE].pool
+async def list_models(request: web.BaseRequest, service: Service) -> web.Response:
+    pool = service.pool
     cards = [_card(pool, name, target.model) for name, target in _targets(pool).items()]
     return web.json_response({"object": "list", "data": cards, "has_more": False})
 
 
-async def get_model(request: web.Request) -> web.Response:
-    pool, name = request.app[SERVICE].pool, request.match_info["id"]
+async def get_model(request: web.BaseRequest, service: Service) -> web.Response:
+    pool, name = service.pool, request.path.removeprefix(PREFIX)
     model = pool.registry.names.resolve(name).model
     if not pool.registry.is_real(model.name):
         raise ApiError(404, "model_not_found", f"{name!r} is not in the registry, and has not been used yet.")
     return web.json_response(_card(pool, name, model))
 
 
-def _managed(request: web.Request) -> tuple[Pool, Model]:
-    pool = request.app[SERVICE].pool
+def _managed(request: web.BaseRequest, pool: Pool) -> Model:
     guards.require_admin(request, pool.registry.config)
     name = request.query.get("model_name") or request.query.get("model")
     if not name:
@@ -64,18 +64,20 @@ def _managed(request: web.Request) -> tuple[Pool, Model]:
     model = pool.registry.names.resolve(name if pool.registry.names.knows(name) else name.strip('"')).model
     if model.entry.url:
         raise ApiError(400, "not_managed", f"{name!r} is a `url` model, which the router neither loads nor unloads.")
-    return pool, model
+    return model
 
 
-async def load(request: web.Request) -> web.Response:
-    pool, model = _managed(request)
+async def load(request: web.BaseRequest, service: Service) -> web.Response:
+    pool = service.pool
+    model = _managed(request, pool)
     async with Lease(pool, model, None, "an operator's load", uncapped=True) as lease:
         answer = {"status": "success", "message": f"{model.name} is loaded", **_card(pool, model.name, model)}
         return web.json_response(answer, headers={"Server-Timing": lease.server_timing()})
 
 
-async def unload(request: web.Request) -> web.Response:
-    pool, model = _managed(request)
+async def unload(request: web.BaseRequest, service: Service) -> web.Response:
+    pool = service.pool
+    model = _managed(request, pool)
     force = request.query.get("force", "false").lower()
     if force not in ("true", "1", "false", "0"):
         raise ApiError(400, "invalid_force", "`force` must be true or false.")
@@ -88,15 +90,15 @@ def _speech_targets(pool: Pool) -> dict[str, Target]:
     return {name: each for name, each in _targets(pool).items() if status.kind_of(pool, each.model) == "tts"}
 
 
-async def list_speech_models(request: web.Request) -> web.Response:
-    return web.json_response({"models": [{"id": name} for name in _speech_targets(request.app[SERVICE].pool)]})
+async def list_speech_models(request: web.BaseRequest, service: Service) -> web.Response:
+    return web.json_response({"models": [{"id": name} for name in _speech_targets(service.pool)]})
 
 
-async def list_speech_voices(request: web.Request) -> web.StreamResponse:
-    pool, name = request.app[SERVICE].pool, request.query.get("model")
+async def list_speech_voices(request: web.BaseRequest, service: Service) -> web.StreamResponse:
+    pool, name = service.pool, request.query.get("model")
     targets = [pool.registry.names.resolve(name)] if name else list(_speech_targets(pool).values())
     if name and not targets[0].model.builtin:
-        return await forward(request)
+        return await forward(request, service)
     located = (pool.registry.located.get(target.model.name) for target in targets)
     own: set[str] = set()
     for folder in {files.folder for files in located if files and files.folder}:

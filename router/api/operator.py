@@ -13,7 +13,7 @@ from aiohttp import web
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from router.api import guards, status
-from router.api.service import SERVICE
+from router.api.service import Service
 from router.config import ConfigError
 from router.errors import ApiError
 from router.pool.output import Output
@@ -24,25 +24,24 @@ POLL_SECONDS = 0.25
 STATUS_SECONDS = 1.0
 
 
-async def home(request: web.Request) -> web.Response:
+async def home(request: web.BaseRequest, service: Service) -> web.Response:
     if "text/html" in request.headers.get("Accept", ""):
         return web.Response(status=302, headers={"Location": "/ui"})
     return web.json_response({"name": "mlx-swap", "version": VERSION, "message": "The status page is at /ui."})
 
 
-async def health(request: web.Request) -> web.Response:
-    if request.app[SERVICE].closing:
+async def health(request: web.BaseRequest, service: Service) -> web.Response:
+    if service.closing:
         return web.json_response({"status": "shutting_down"}, status=503, headers={"Retry-After": "5"})
     return web.json_response({"status": "ok"})
 
 
-async def metrics(request: web.Request) -> web.Response:
-    text = generate_latest(request.app[SERVICE].metrics.registry)
+async def metrics(request: web.BaseRequest, service: Service) -> web.Response:
+    text = generate_latest(service.metrics.registry)
     return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
-def _snapshot(request: web.Request) -> dict[str, Any]:
-    service = request.app[SERVICE]
+def _snapshot(request: web.BaseRequest, service: Service) -> dict[str, Any]:
     pool, reloader = service.pool, service.reloader
     config = pool.registry.config
     return {
@@ -63,12 +62,11 @@ def _snapshot(request: web.Request) -> dict[str, Any]:
     }
 
 
-async def get_status(request: web.Request) -> web.Response:
-    return web.json_response(_snapshot(request))
+async def get_status(request: web.BaseRequest, service: Service) -> web.Response:
+    return web.json_response(_snapshot(request, service))
 
 
-async def reload(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+async def reload(request: web.BaseRequest, service: Service) -> web.Response:
     guards.require_admin(request, service.pool.registry.config)
     try:
         return web.json_response(dataclasses.asdict(await service.reloader.reload()))
@@ -79,8 +77,8 @@ async def reload(request: web.Request) -> web.Response:
 class _Tail:
     """A reader's place in a model's output."""
 
-    def __init__(self, request: web.Request, name: str | None) -> None:
-        self._pool = pool = request.app[SERVICE].pool
+    def __init__(self, request: web.BaseRequest, pool: Pool, name: str | None) -> None:
+        self._pool = pool
         guards.require_admin(request, pool.registry.config)
         if not name:
             raise ApiError(400, "missing_model", "Name the model in the query, as ?model=NAME.")
@@ -100,9 +98,10 @@ class _Tail:
         return lines
 
 
-async def _begin(request: web.Request, content_type: str) -> web.StreamResponse:
+async def _begin(request: web.BaseRequest, pool: Pool, content_type: str) -> web.StreamResponse:
     headers = {"Content-Type": f"{content_type}; charset=utf-8", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers | {"X-Content-Type-Options": "nosniff"})
+    response.headers.extend(guards.cors_headers(request, pool.registry.config))
     await response.prepare(request)
     return response
 
@@ -111,12 +110,11 @@ def _has_shut_down(pool: Pool) -> bool:
     return pool.scheduler.table.shutdown_at is not None and pool.is_empty
 
 
-async def _polls(request: web.Request, *, admin_only: bool) -> AsyncIterator[None]:
+async def _polls(request: web.BaseRequest, pool: Pool, *, admin_only: bool) -> AsyncIterator[None]:
     """Each reader polls at its own pace, so a slow one costs nothing but its own place.
 
     A stream lasts through a shutdown, when there is most to see, but not past a reload that withdraws its key.
     """
-    pool = request.app[SERVICE].pool
     config = pool.registry.config
     while request.method != "HEAD":
         if pool.registry.config is not config:
@@ -134,33 +132,32 @@ async def _polls(request: web.Request, *, admin_only: bool) -> AsyncIterator[Non
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def logs(request: web.Request) -> web.StreamResponse:
-    tail = _Tail(request, request.query.get("model"))
+async def logs(request: web.BaseRequest, service: Service) -> web.StreamResponse:
+    tail = _Tail(request, service.pool, request.query.get("model"))
     follow = request.query.get("follow", "").lower() in ("true", "1")
-    response = await _begin(request, "text/plain")
+    response = await _begin(request, service.pool, "text/plain")
     with contextlib.suppress(ConnectionError):
-        async for _ in _polls(request, admin_only=True):
+        async for _ in _polls(request, service.pool, admin_only=True):
             await response.write("".join(f"{line}\n" for line in tail.read()).encode())
             if not follow:
                 break
     return response
 
 
-async def events(request: web.Request) -> web.StreamResponse:
-    service = request.app[SERVICE]
+async def events(request: web.BaseRequest, service: Service) -> web.StreamResponse:
     pool = service.pool
-    tail = _Tail(request, request.query["logs"]) if "logs" in request.query else None
-    response = await _begin(request, "text/event-stream")
+    tail = _Tail(request, service.pool, request.query["logs"]) if "logs" in request.query else None
+    response = await _begin(request, service.pool, "text/event-stream")
     last_id, status_due = 0, 0.0
     with contextlib.suppress(ConnectionError):
-        async for _ in _polls(request, admin_only=tail is not None):
+        async for _ in _polls(request, service.pool, admin_only=tail is not None):
             news = [each for each in pool.journal.recent if each.id > last_id]
             batch: list[tuple[str, Any]] = [("happening", dataclasses.asdict(each)) for each in news]
             last_id = news[-1].id if news else last_id
             if tail and (lines := tail.read()):
                 batch.append(("log", {"model": request.query["logs"], "lines": lines}))
             if news or service.closing or pool.clock.now() >= status_due:
-                batch.append(("status", _snapshot(request)))
+                batch.append(("status", _snapshot(request, service)))
                 status_due = pool.clock.now() + STATUS_SECONDS
             text = "".join(f"event: {name}\ndata: {json.dumps(data)}\n\n" for name, data in batch)
             await response.write(text.encode())

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from aiohttp import web
-
 from router.api.metrics import Metrics
 from router.pool.pool import Pool
 from router.proxy.body import Spool
@@ -18,6 +16,3 @@ class Service:
     spool: Spool = field(default_factory=Spool)
     forwarding: int = 0  # HTTP requests between their first byte and their answer's last
     closing: bool = False
-
-
-SERVICE = web.AppKey("service", Service)

@@ -8,6 +8,8 @@ from functools import cache
 from router.config import Model
 from workers.kinds import KINDS
 
+# Idle OpenBLAS threads spin for 2 to this power cycles. Its default, a tenth of a second, starves other workers.
+SPIN_EXPONENT = "18"
 OPTIONS = ("openblas", "float32")  # the router's own keys in a model's `options`
 
 

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,7 +26,7 @@ class BuiltinWorker(Worker):
         super().__init__(*args)
         self._on_working_set, self._on_warmed = on_working_set, on_warmed
         self._control: socket.socket | None = None
-        self._socket_path: Path | None = None
+        self._folder: Path | None = None
         self._unfinished = b""
         self._ready = asyncio.Event()
         self._failure: str | None = None
@@ -36,6 +37,7 @@ class BuiltinWorker(Worker):
         self._control.setblocking(False)
         env = {**_ENVIRONMENT, **env}
         if openblas and (library := blas.openblas()):
+            env.setdefault("OPENBLAS_THREAD_TIMEOUT", os.environ.get("OPENBLAS_THREAD_TIMEOUT", blas.SPIN_EXPONENT))
             env["LD_PRELOAD"] = f"{library} {env.get('LD_PRELOAD', os.environ.get('LD_PRELOAD', ''))}".strip()
         with theirs:
             command = [*PYTHON_MODULE, "workers", str(theirs.fileno())]
@@ -55,13 +57,14 @@ class BuiltinWorker(Worker):
     async def load(self, job: Job) -> None:
         model, entry = job.model, job.model.entry
         assert job.located.kind and self._control
-        self._socket_path = self.launcher.socket_path(self.owner)
-        self.endpoint = Endpoint.unix(str(self._socket_path))
+        self._folder = self.launcher.make_folder(self.owner)
+        socket_path = str(self._folder / "http.sock")
+        self.endpoint = Endpoint.unix(socket_path)
         spec = protocol.LoadSpec(
             name=model.name,
             kind=job.located.kind,
             path=str(job.located.folder),
-            socket_path=str(self._socket_path),
+            socket_path=socket_path,
             repo_id=None if model.folder else entry.model,
             options={key: value for key, value in entry.options.items() if key not in blas.OPTIONS},
             float32=job.float32,
@@ -88,8 +91,8 @@ class BuiltinWorker(Worker):
             asyncio.get_running_loop().remove_reader(self._control.fileno())
             self._control.close()
             self._control = None
-        if self._socket_path:
-            self._socket_path.unlink(missing_ok=True)
+        if self._folder:  # a killed worker leaves its uploads there
+            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
         await super().close()
 
     def _receive(self) -> None:

@@ -1,9 +1,11 @@
 """Where a model's server listens, and an HTTP client that changes nothing on the way there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import aiohttp
+from multidict import CIMultiDict
 from yarl import URL
 
 # Below the idle timeout of common servers (2 s and up), so that a request is never written to a closing connection.
@@ -12,13 +14,22 @@ BUILTIN_KEEPALIVE_SECONDS = 30.0
 CONNECT_TIMEOUT_SECONDS = 30.0
 
 
+class _BareRequest(aiohttp.ClientRequest):
+    """Adds no header of its own. `skip_auto_headers` would do the same, but sorts and copies for each request."""
+
+    _skip_auto_headers = CIMultiDict({"Content-Type": None})
+
+    def update_auto_headers(self, skip_auto_headers: Iterable[str] | None) -> None:
+        pass
+
+
 def _session(connector: aiohttp.BaseConnector, **options: Any) -> aiohttp.ClientSession:
     session = aiohttp.ClientSession(
         connector=connector,
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_SECONDS),
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
+        request_class=_BareRequest,
         max_line_size=64 * 1024,
         max_field_size=64 * 1024,
         **options,
@@ -34,6 +45,11 @@ async def _refuse_redirect(request: aiohttp.ClientRequest, send: aiohttp.ClientH
         response.close()
         raise aiohttp.WSServerHandshakeError(response.request_info, (), status=response.status)
     return response
+
+
+@lru_cache(maxsize=256)
+def _url(text: str) -> URL:
+    return URL(text, encoded=True)  # a URL remembers its parts, which the client asks for on every request
 
 
 class Endpoint:
@@ -55,7 +71,7 @@ class Endpoint:
         return cls(base_url, aiohttp.TCPConnector(limit=0, keepalive_timeout=FOREIGN_KEEPALIVE_SECONDS))
 
     def url(self, raw_path: str) -> URL:
-        return URL(self._base_url + raw_path, encoded=True)
+        return _url(self._base_url + raw_path)
 
     async def open_socket(
         self, raw_path: str, headers: Mapping[str, str], protocols: Sequence[str], max_msg_size: int

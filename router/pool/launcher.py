@@ -36,10 +36,12 @@ class Launcher:
         inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         return inherited | {"PYTHONUNBUFFERED": "1", **extra} | self.trees.mark(owner)
 
-    def socket_path(self, owner: str) -> Path:
+    def make_folder(self, owner: str) -> Path:
+        """For a worker's socket and scratch files."""
         if not self._folder.exists():  # the system clears old temporary folders
             self._folder.mkdir(mode=0o700)
-        return self._folder / f"{owner}.sock"
+        (folder := self._folder / owner).mkdir()
+        return folder
 
     def take_port(self) -> int:
         """A free port that no other worker has been promised, since one may not have bound its own yet."""

@@ -10,6 +10,8 @@ from router.pool.clock import Clock
 from router.pool.endpoint import Endpoint
 from router.pool.worker import Worker
 
+NO_WAIT_TIMING = "queue;dur=0.0, load;dur=0.0"
+
 
 class Lessor(Protocol):
     clock: Clock
@@ -87,7 +89,9 @@ class Lease:
         self.progress_at, self.watched = self.now(), True
 
     def server_timing(self) -> str:
-        waited = (self.granted_at or self.arrived_at) - self.arrived_at
+        if self._answered is None:
+            return NO_WAIT_TIMING
+        waited = (self.granted_at or self.now()) - self.arrived_at
         worker, loading = self.worker, 0.0
         if worker and worker.ready_at and worker.ready_at > self.arrived_at:
             loading = worker.ready_at - max(worker.started_at, self.arrived_at)

@@ -10,6 +10,7 @@ from router.errors import ApiError
 from router.units import format_size
 
 BLOCK_BYTES = 2**20
+BLOCK_PAUSE_SECONDS = 0.01
 ALL_IN_MEMORY_BYTES = 32 * 2**20
 # These stay in memory regardless, so that one model's long queue doesn't send every small request through the disk.
 SMALL_BYTES = 16 * 1024
@@ -38,11 +39,18 @@ class Spool:
     def __init__(self) -> None:
         self.memory_bytes = 0
         self.disk_bytes = 0
+        self.bodies = 0
+
+    async def give_way(self) -> None:
+        """Moving a large body flat out uses up the router's share of a busy CPU, and other streams then stutter."""
+        if self.bodies > 1:
+            await asyncio.sleep(BLOCK_PAUSE_SECONDS)
 
 
 class Body:
     def __init__(self, spool: Spool, max_body_bytes: int) -> None:
         self._spool = spool
+        spool.bodies += 1
         self._disk_limit_bytes = max(ON_DISK_FLOOR_BYTES, max_body_bytes * ON_DISK_BODIES)
         self._buffer = bytearray()
         self._written_bytes = 0
@@ -70,6 +78,7 @@ class Body:
         except OSError as error:
             problem = f"The request's body can't be stored in {tempfile.gettempdir()}: {error.strerror}"
             raise ApiError(507, "disk_full", f"{problem}. Free some disk space, or set TMPDIR.") from error
+        await self._spool.give_way()
 
     def read(self, start: int, end: int) -> bytes:
         """Blocks if the body is on disk."""
@@ -93,7 +102,7 @@ class Body:
         """What to send, and its length."""
         if self.file is not None:
             return self._stream(splices), self.size + sum(len(data) - (end - start) for start, end, data in splices)
-        edited = apply_splices(bytes(self._buffer), splices)
+        edited = apply_splices(bytes(self._buffer), splices) if splices else bytes(self._buffer)
         return edited, len(edited)
 
     async def _stream(self, splices: Sequence[Splice]) -> AsyncIterator[bytes]:
@@ -101,11 +110,13 @@ class Body:
         for start, end, data in [*sorted(splices), Splice(self.size, self.size, b"")]:
             for offset in range(position, start, BLOCK_BYTES):
                 yield await asyncio.to_thread(self.read, offset, min(start, offset + BLOCK_BYTES))
+                await self._spool.give_way()
             if data:
                 yield data
             position = end
 
     def close(self) -> None:
+        self._spool.bodies -= 1
         self._spool.memory_bytes -= len(self._buffer)
         self._spool.disk_bytes -= self._written_bytes
         if self.file:

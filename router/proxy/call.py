@@ -39,7 +39,7 @@ class Call:
     keep_alive_seconds: float | None = None
 
 
-async def read_call(request: web.Request, names: Names, body: Body) -> Call:
+async def read_call(request: web.BaseRequest, names: Names, body: Body) -> Call:
     fields, is_json = None, False
     if request.body_exists:
         is_json = await receive(request, body, names.config.settings, opaque=False)
@@ -47,7 +47,7 @@ async def read_call(request: web.Request, names: Names, body: Body) -> Call:
     return make_call(request, names, body, fields, is_json)
 
 
-def make_call(request: web.Request, names: Names, body: Body, fields: Fields | None, is_json: bool) -> Call:
+def make_call(request: web.BaseRequest, names: Names, body: Body, fields: Fields | None, is_json: bool) -> Call:
     path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
     query = UrlEncodedFields(raw_query.encode(errors="replace")) if raw_query else None
     given = _value("model", fields, query)
@@ -77,11 +77,11 @@ def make_call(request: web.Request, names: Names, body: Body, fields: Fields | N
     return call
 
 
-def wants_socket(request: web.Request) -> bool:
+def wants_socket(request: web.BaseRequest) -> bool:
     return request.headers.get("Upgrade", "").lower() == "websocket"
 
 
-def _check_socket_route(request: web.Request, name: str) -> None:
+def _check_socket_route(request: web.BaseRequest, name: str) -> None:
     """The worker would refuse it too, but only after a load, and perhaps an eviction."""
     is_socket_route = request.path.endswith(_SOCKET_SUFFIX)
     if not (is_socket_route and wants_socket(request)):
@@ -108,7 +108,7 @@ def _edit(call: Call, target: Target, sent_name: str | None, fields: Fields | No
     return apply_splices(raw, splices).decode()
 
 
-def upstream_call(request: web.Request, names: Names) -> Call:
+def upstream_call(request: web.BaseRequest, names: Names) -> Call:
     """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
     path, mark, query = request.rel_url.raw_path_qs.partition("?")
     segments = path.removeprefix(UPSTREAM_PREFIX).split("/")
@@ -130,7 +130,7 @@ def upstream_call(request: web.Request, names: Names) -> Call:
     )
 
 
-async def _read_form(request: web.Request, body: Body) -> Fields | None:
+async def _read_form(request: web.BaseRequest, body: Body) -> Fields | None:
     content_type = request.content_type
     if content_type.startswith("multipart/"):
         header = request.headers["Content-Type"]
@@ -151,7 +151,7 @@ def _value(name: str, fields: Fields | None, query: Fields | None) -> Any:
     return None
 
 
-def _no_model(request: web.Request, name: Any, unread: bool) -> ApiError:
+def _no_model(request: web.BaseRequest, name: Any, unread: bool) -> ApiError:
     if name is not None:
         return ApiError(400, "invalid_model", "`model` must be a string.")
     problem = "Its body is neither a JSON object nor a form. " if unread else ""

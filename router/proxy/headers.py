@@ -1,5 +1,6 @@
 """Which headers cross the proxy. The rest belong to one hop, or to the router."""
 
+from functools import lru_cache
 from urllib.parse import quote
 
 from multidict import CIMultiDict, CIMultiDictProxy, istr
@@ -17,11 +18,19 @@ _MODEL_HEADER = istr(MODEL_HEADER)
 
 
 def _passed(headers: CIMultiDictProxy[str], dropped: frozenset[str], prefix: str) -> CIMultiDict[str]:
-    if "Connection" in headers:
-        dropped = dropped.union(",".join(headers.getall("Connection")).lower().replace(" ", "").split(","))
-    return CIMultiDict(
-        [item for item in headers.items() if (name := item[0].lower()) not in dropped and not name.startswith(prefix)]
-    )
+    passed = headers.copy()
+    for name in _dropped_among(tuple(headers), dropped, prefix):
+        passed.popall(name, None)
+    for options in headers.getall("Connection", ()):
+        for name in options.split(","):
+            passed.popall(name.strip(), None)
+    return passed
+
+
+@lru_cache(maxsize=64)
+def _dropped_among(names: tuple[str, ...], dropped: frozenset[str], prefix: str) -> list[str]:
+    """A client or a server sends the same names every time."""
+    return [name for name in names if name.lower() in dropped or name.lower().startswith(prefix)]
 
 
 def to_worker(sent: CIMultiDictProxy[str], model: Model, name_as_sent: str) -> CIMultiDict[str]:

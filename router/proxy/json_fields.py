@@ -22,7 +22,7 @@ _parsers = ThreadPoolExecutor(max_workers=2, thread_name_prefix="json")
 
 class JsonFields(Fields):
     def __init__(self, values: Mapping[str, Any], body: Body, spans: list[Span] | None = None) -> None:
-        self.values = {name: values.get(name) for name in READ_FIELDS}
+        self.values = {name: values[name] for name in READ_FIELDS if name in values}
         self._body, self._spans = body, spans
 
     def spans(self) -> list[Span]:

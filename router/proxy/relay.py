@@ -31,8 +31,9 @@ class Unreached(ApiError):
 
 
 class Relay:
-    def __init__(self, request: web.Request, call: Call) -> None:
+    def __init__(self, request: web.BaseRequest, call: Call, stream_headers: dict[str, str]) -> None:
         self._request, self._call = request, call
+        self._stream_headers = stream_headers  # what the caller can't add afterwards, once a head has been sent
         self.response: web.StreamResponse | None = None  # once its head has been sent
         self.first_byte_at: float | None = None
         self._tail = b"\n\n"
@@ -85,6 +86,7 @@ class Relay:
             if content.at_eof():  # head and body leave in one write
                 self.first_byte_at = lease.progress_at
                 return web.Response(status=upstream.status, reason=upstream.reason, headers=sent, body=chunk or None)
+        sent.extend(self._stream_headers)
         self.response = response = web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=sent)
         lease.writing = True
         await response.prepare(self._request)

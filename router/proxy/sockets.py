@@ -33,15 +33,15 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 logging.getLogger("aiohttp.websocket").setLevel(logging.ERROR)
 
 
-def offered_protocols(request: web.Request) -> list[str]:
+def offered_protocols(request: web.BaseRequest) -> list[str]:
     return [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
 
 
-def protocols_without_key(request: web.Request) -> list[str]:
+def protocols_without_key(request: web.BaseRequest) -> list[str]:
     return [name for name in offered_protocols(request) if not name.startswith(KEY_PROTOCOL)]
 
 
-async def accept(request: web.Request, protocols: Sequence[str]) -> web.WebSocketResponse:
+async def accept(request: web.BaseRequest, protocols: Sequence[str]) -> web.WebSocketResponse:
     # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
     client = web.WebSocketResponse(protocols=protocols, max_msg_size=_REFUSED_BYTES, compress=False, autoclose=False)
     await client.prepare(request)
@@ -62,7 +62,7 @@ async def close_with_error(client: web.WebSocketResponse, error: ApiError) -> No
 
 
 class SocketRelay:
-    def __init__(self, request: web.Request, call: Call, pool: Pool, client: web.WebSocketResponse | None) -> None:
+    def __init__(self, request: web.BaseRequest, call: Call, pool: Pool, client: web.WebSocketResponse | None) -> None:
         self._request, self._call, self._pool = request, call, pool
         self.client = client  # already accepted, if its first message named the model
         self._worker: Worker | None = None

@@ -85,6 +85,8 @@ class Placement:
         has_room = fits and row.worker is None and self._now.slots >= 1 and self._now.size_bytes >= added_bytes
         if has_room and self._system_has_room(row, added_bytes, spare):
             table.start(row, size, spare)
+            if spare:
+                self._spares.taken(spare)
             self._now.slots -= 1
             self._now.size_bytes -= added_bytes
         elif spare:

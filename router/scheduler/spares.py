@@ -9,12 +9,14 @@ from router.scheduler.table import Row, Table, Worker, backoff_seconds
 
 FIRST_GUESS_BYTES = 150 * 10**6
 HEAD_START_SECONDS = 10.0
+CLOSE_SWAPS_SECONDS = 5.0
 
 
 class Spares:
     def __init__(self, table: Table, pressure: Pressure) -> None:
         self._table, self._pressure = table, pressure
         self._size_bytes = FIRST_GUESS_BYTES
+        self._taken_at = -math.inf
         self._failures = 0
         self._retry_at = 0.0
         self.held_back = False  # a request's end may let a spare start
@@ -27,6 +29,14 @@ class Spares:
         if self._warmed != (spare.id, row.name) and spare is self.pick([]):
             self._warmed = (spare.id, row.name)
             self._table.commands.append(Warm(spare.id, row.name))
+
+    def taken(self, spare: Worker) -> None:
+        """A new spare's imports would compete with this one's load and first answer, so those get a head start.
+
+        Not when swaps follow each other closely: then the next one would pay more for the wait than this one gains.
+        """
+        spare.head_start = spare.warmed and self._table.now - self._taken_at >= CLOSE_SWAPS_SECONDS
+        self._taken_at = self._table.now
 
     def died(self, spare: Worker) -> None:
         if spare.cause is None:
@@ -57,12 +67,8 @@ class Spares:
             table.replan = True
 
     def _would_slow_a_first_answer(self) -> bool:
-        """A new spare's imports compete with the load and first answer of the last one, so those get a head start.
-
-        Not if that one was taken before it was warm: then swaps are outrunning the imports, and waiting costs more.
-        """
         for row in self._table.resident.values():
-            if (worker := row.worker) and worker.warmed:
+            if (worker := row.worker) and worker.head_start:
                 is_first = row.state is State.LOADING or next(iter(worker.leases), math.inf) <= worker.owed_through
                 if is_first and not self._table.is_plan_due(worker.started_at + HEAD_START_SECONDS):
                     return True

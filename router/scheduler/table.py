@@ -37,7 +37,8 @@ class Worker:
     measured_bytes: int = 0
     revision: str = ""
     unknown_size: bool = False
-    warmed: bool = False  # it had its imports done before it was wanted
+    warmed: bool = False  # as a spare, it has done its imports
+    head_start: bool = False  # the next spare waits for its first answer
     leases: dict[int, Ticket] = field(default_factory=dict)
     last_used_at: float = 0.0
     keep_alive_seconds: float | None = None

@@ -9,7 +9,8 @@ from router.units import format_duration
 
 def tend(table: Table, row: Row) -> None:
     if worker := row.worker:
-        _serve(table, row, worker)
+        if row.queue:
+            _serve(table, row, worker)
         _watch(table, row, worker)
     if row.queue:
         _time_out(table, row)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -17,7 +18,7 @@ from tests.support.models import SMOLLM, snapshot
 from tests.support.router import CHAT
 
 ROUNDS = 5
-REQUESTS = 8000
+REQUESTS = 3200
 QUICK = {"quick": {"command": quick_command("quick")}}
 
 
@@ -33,28 +34,22 @@ def cpu_seconds(process):
     return sum(psutil.Process(process.pid).cpu_times()[:2])
 
 
-def microseconds_per_request(process, port):
+def microseconds_per_request(process, port, clients):
     before = cpu_seconds(process)
-    small_requests(port, REQUESTS)
+    small_requests(port, REQUESTS, clients)
     return (cpu_seconds(process) - before) / REQUESTS * 1e6
 
 
 def request_cpu(router):
     router.start(models=QUICK).ask("quick").raise_for_status()
     with plain_proxy() as plain:
-        rounds = [
-            [microseconds_per_request(*side) for side in ((router.process, router.port), plain)] for _ in range(ROUNDS)
-        ]
-    ours, theirs = map(median, zip(*rounds, strict=True))
-    baseline = f"plain pass-through, {theirs:.0f} µs"
-    yield Row(
-        "Router CPU per small request",
-        f"{ours:.0f} µs",
-        baseline,
-        f"{ours / theirs:.2f} times",
-        "at most 1.0",
-        ours <= theirs,
-    )
+        for clients, who in ((1, "one client"), (8, "8 clients")):
+            sides = (router.process, router.port), plain
+            rounds = [[microseconds_per_request(*side, clients) for side in sides] for _ in range(3 * ROUNDS)]
+            ours, theirs = map(median, zip(*rounds, strict=True))
+            ratio = median(mine / other for mine, other in rounds)
+            what, baseline = f"Router CPU per small request, {who}", f"plain pass-through, {theirs:.0f} µs"
+            yield Row(what, f"{ours:.0f} µs", baseline, f"{ratio:.2f} times", "at most 1.0", ratio <= 1)
 
 
 def stream_delay(router):
@@ -79,10 +74,12 @@ def interference(router):
     messages = [{"role": "user", "content": "word " * 200}] * 48_500
     large_json = json.dumps({"messages": messages, "model": "sink"}).encode()
     models = {**QUICK, "sink": {"command": quick_command("sink")}, "chat": {"model": str(snapshot(SMOLLM))}}
-    spawn = multiprocessing.get_context("spawn")  # the streams' client gets a GIL of its own
-    with Hub(router.folder / "hf") as hub, ProcessPoolExecutor(1, spawn) as apart, upload.open("rb") as file:
+    # Linux shares the CPU among sessions. In this one, the router and the streams' client would have to share with
+    # the uploader and the hub, and the figure would be their delay.
+    spawn = multiprocessing.get_context("spawn")
+    with Hub(router.folder / "hf") as hub, ProcessPoolExecutor(1, spawn, os.setsid) as apart, upload.open("rb") as file:
         hub.publish("bench/large", fake_model() | {"model.safetensors": bytes(200_000_000)})
-        router.start(env=hub.env, models={**models, "large": {"model": "bench/large"}})
+        router.start(env=hub.env, own_session=True, models={**models, "large": {"model": "bench/large"}})
         for name in ("quick", "sink"):
             router.ask(name).raise_for_status()
         router.wait_for_spare()

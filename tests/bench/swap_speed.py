@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import string
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ from tests.support.models import SMOLLM, WHISPER, snapshot
 from tests.support.worker import OPENBLAS
 
 ROUNDS = 7
-_numbers = itertools.count(100)
+_prompts = itertools.cycle(string.ascii_letters)
 
 # Each is run twice in one process, and the second is timed.
 BARE_LOAD = """
@@ -41,8 +42,8 @@ print(time.perf_counter() - began)
 
 
 def one_token(client, model):
-    """The prompts differ from their first token on, or the prompt cache would flatter the warm request."""
-    body = {"model": model, "prompt": f"{next(_numbers)} is a number", "max_tokens": 1}
+    """One token in and one out. The prompts differ, or the prompt cache would flatter the warm request."""
+    body = {"model": model, "prompt": next(_prompts), "max_tokens": 1}
     client.post("/v1/completions", json=body).raise_for_status()
 
 

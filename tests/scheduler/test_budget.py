@@ -135,6 +135,15 @@ def test_a_spare_that_is_taken_before_it_is_warm_is_replaced_at_once():
     assert world.process(None)
 
 
+def test_when_swaps_follow_each_other_closely_the_spare_is_replaced_at_once():
+    world = budget(9, profile("a", uses_spare=True), profile("b", uses_spare=True), spares=1)
+    world.use("a")
+    world.wait(4)
+    world.send(events.Warmed(world.process(None).id))
+    world.ask("b")
+    assert world.process(None)
+
+
 def test_the_spare_imports_for_the_next_model_while_the_victim_drains():
     world = budget(4, profile("a"), profile("b", uses_spare=True), spares=1, max_resident=1)
     world.use("a")

@@ -67,7 +67,7 @@ class Router:
         text = yaml.safe_dump({"memory_pressure_threshold": "off", **registry}, sort_keys=False)
         self.registry_path.write_text(text)
 
-    def start(self, *flags, env=None, key=None, program=MLX_SWAP, cwd=None, **registry):
+    def start(self, *flags, env=None, key=None, program=MLX_SWAP, cwd=None, own_session=False, **registry):
         """With no registry keys, and no file written before, it runs without a registry."""
         if registry:
             self.write(**registry)
@@ -75,7 +75,9 @@ class Router:
         self.env = {**clean_environment(), "MLX_SWAP_STATE_DIR": str(self.folder / "state"), **(env or {})}
         with self.log_path.open("w") as log:
             command = [program, "serve", "--port", "0", *config, *map(str, flags)]
-            self.process = subprocess.Popen(command, env=self.env, cwd=cwd or self.folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, env=self.env, cwd=cwd or self.folder, stdout=log, stderr=log, start_new_session=own_session
+            )
         found = wait_for(lambda: re.search(r"listening on \S+:(\d+)", self.log) or self.process.poll() is not None)
         assert found is not True, self.log
         self.port = int(found[1])
