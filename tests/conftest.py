@@ -33,8 +33,10 @@ def program():
 
     def find(*names):
         search = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
-        if path := next(filter(None, (shutil.which(name, path=search) for name in names)), None):
-            return path
-        (pytest.fail if os.environ.get("MLX_SWAP_TESTS_NEED_PROGRAMS") else pytest.skip)(f"{names[0]} is not installed")
+        path = next(filter(None, (shutil.which(name, path=search) for name in names)), None)
+        if path is None:
+            give_up = pytest.fail if os.environ.get("MLX_SWAP_TESTS_NEED_PROGRAMS") else pytest.skip
+            give_up(f"{names[0]} is not installed")
+        return path
 
     return find

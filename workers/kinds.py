@@ -1,5 +1,7 @@
 """The kinds of built-in worker. The router imports this, so it is standard library only."""
 
+import shlex
+import sys
 from dataclasses import dataclass
 
 
@@ -48,4 +50,9 @@ KINDS = {
 }
 
 # The import that shows an extra is installed.
-EXTRA_MODULES = {"vlm": "mlx_vlm"}
+EXTRA_MODULES = {"vlm": "mlx_vlm", "kokoro": "phonemizer"}
+
+
+def install_step(extra: str) -> str:
+    """With this very interpreter, since another pip would put it where no worker looks."""
+    return f"{shlex.quote(sys.executable)} -m pip install 'mlx-swap[{extra}]'"

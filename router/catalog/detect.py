@@ -59,7 +59,11 @@ def architecture(config: dict[str, Any]) -> str | None:
 
 def is_installed(kind: str) -> bool:
     extra = KINDS[kind].extra
-    return extra is None or _package_folder(EXTRA_MODULES[extra]) is not None
+    return extra is None or has_extra(extra)
+
+
+def has_extra(extra: str) -> bool:
+    return _package_folder(EXTRA_MODULES[extra]) is not None
 
 
 def _audio_kinds(names: set[str]) -> list[str]:

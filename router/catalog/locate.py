@@ -9,7 +9,7 @@ from router.catalog import detect, hub, weights
 from router.catalog.weights import Weights
 from router.config import Model
 from router.config.resolved import HUB_ID
-from workers.kinds import KINDS
+from workers.kinds import KINDS, install_step
 
 
 class Unusable(Exception):
@@ -30,10 +30,10 @@ class Located:
 
 
 def missing_extra(kind: str) -> str | None:
-    if detect.is_installed(kind):
-        return None
     extra = KINDS[kind].extra
-    return f"{kind} models need the {extra} extra. In mlx-swap's folder, run: pip install '.[{extra}]'"
+    if extra is None or detect.has_extra(extra):
+        return None
+    return f"{kind} models need the {extra} extra. Install it with: {install_step(extra)}"
 
 
 def locate(model: Model) -> Located | None:
@@ -67,6 +67,9 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
     found = detect.Detection(given) if given else detect.detect(folder, config, _own_name(source, folder))
     if found.kind and (advice := missing_extra(found.kind)):
         raise Unusable(advice)
+    is_kokoro = found.kind == "tts" and "kokoro" in (detect.architecture(config) or _own_name(source, folder)).lower()
+    if is_kokoro and not detect.has_extra("kokoro"):
+        raise Unusable(f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}")
     # A listed model keeps its kind whatever route is asked for: its owner can set `kind`.
     others = () if model.listed and found.kind else (*filter(None, [found.kind]), *found.others)
     return Located(weights.weigh(files), folder, detect.architecture(config), found.kind, others)

@@ -16,6 +16,7 @@ from router.config import Config
 from router.memory.learned import Learned, state_folder
 from router.pool import blas
 from router.pool.sizing import Sizing
+from workers.kinds import install_step
 
 PROBE_SECONDS = 120
 _PACKAGES = ("mlx-swap", "mlx", "mlx-audio", "mlx-lm", "mlx-vlm")
@@ -59,8 +60,8 @@ def describe(config: Config, mlx: Mlx) -> Iterator[tuple[str, str]]:
         yield "OpenBLAS", blas.openblas() or "not found. Models run many times faster with libopenblas0-pthread"
     yield "memory", f"{size(system.total_bytes)}, of which {size(system.available_bytes, 'none')} is available"
     yield "budget", budget + (" (auto)" if config.settings.memory_budget is None else "")
-    yield "vlm extra", _extra("vlm", detect.is_installed("vlm"), "vision, embedding and rerank models")
-    yield "kokoro extra", _extra("kokoro", importlib.util.find_spec("espeakng_loader") is not None, "Kokoro")
+    yield "vlm extra", _extra("vlm", detect.has_extra("vlm"), "vision, embedding and rerank models")
+    yield "kokoro extra", _extra("kokoro", detect.has_extra("kokoro"), "Kokoro")
     yield "model cache", str(hub.cache_folder())
     yield "state", str(state_folder())
 
@@ -78,6 +79,4 @@ def _device(mlx: Mlx) -> str:
 
 
 def _extra(name: str, is_installed: bool, use: str) -> str:
-    return (
-        "installed" if is_installed else f"not installed. For {use}, run in mlx-swap's folder: pip install '.[{name}]'"
-    )
+    return "installed" if is_installed else f"not installed. For {use}, run: {install_step(name)}"

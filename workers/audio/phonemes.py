@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.audio.errors import ApiError
+from workers.kinds import install_step
 
-INSTALL_STEP = "pip install 'mlx-swap[kokoro]'"
 TAGGER = "en_core_web_sm"
 
 # Kokoro's letter for each language, and eSpeak's name for it.
@@ -50,7 +50,7 @@ _phonemizers: dict[str, Callable[[str], str]] = {}
 
 def check_installed() -> None:
     if not all(map(importlib.util.find_spec, ["phonemizer", "espeakng_loader"])):
-        raise ImportError(f"Kokoro needs a phonemizer. Install it with: {INSTALL_STEP}")
+        raise ImportError(f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}")
 
 
 def imports() -> list[str]:

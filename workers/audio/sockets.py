@@ -39,7 +39,9 @@ class Socket:
 
     def __init__(self) -> None:
         # Compression gains nothing on a unix socket.
-        self.response = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False, protocols=["realtime"])
+        self.response = web.WebSocketResponse(
+            max_msg_size=MAX_MESSAGE_BYTES + 1, compress=False, protocols=["realtime"]
+        )
         self.busy = False
 
     async def receive(self, timeout_seconds: float | None = None) -> str | bytes | None:

@@ -12,13 +12,14 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm import server, tokenizer_utils, utils
 from mlx_lm.models.cache import LRUPromptCache
+from transformers import AutoTokenizer
 
 from workers.chat.request import ChatOptions, ChatRequest, TextRequest
 from workers.host import Host
@@ -40,6 +41,23 @@ def import_architecture(architecture: str) -> None:
         utils._get_classes({"model_type": architecture})
 
 
+class _VocabularyOnce:
+    """In place of AutoTokenizer. mlx-lm copies out the whole vocabulary three times, each to look up a few tokens."""
+
+    @staticmethod
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(*args, **kwargs)
+        tokenizer.get_vocab = cache(tokenizer.get_vocab)
+        return tokenizer
+
+
+def _load_tokenizer(*args: Any) -> Any:
+    tokenizer_utils.AutoTokenizer = _VocabularyOnce
+    wrapper = utils.load_tokenizer(*args)
+    vars(wrapper._tokenizer).pop("get_vocab", None)
+    return wrapper
+
+
 def _load_overlapped(
     spec: LoadSpec,
     path: str,
@@ -56,7 +74,7 @@ def _load_overlapped(
     if spec.float32:
         model.set_dtype(mx.float32, lambda dtype: dtype in (mx.float16, mx.bfloat16))
     with ThreadPoolExecutor(1) as thread:
-        tokenizer = thread.submit(utils.load_tokenizer, path, tokenizer_config, config.get("eos_token_id"))
+        tokenizer = thread.submit(_load_tokenizer, path, tokenizer_config, config.get("eos_token_id"))
         mx.eval(model.parameters())
     if spec.float32:
         widen(model)  # what isn't a parameter
