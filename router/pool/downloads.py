@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import json
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from router.catalog.download import NO_SUCH_MODEL
 from router.catalog.locate import NoSuchModel, Unusable
@@ -13,6 +15,7 @@ from router.pool.launcher import PYTHON_MODULE, Launcher
 from router.pool.process import Process
 
 MOST_UNLISTED_AT_ONCE = 4  # each is a process, and clients can make up any number of names
+NICENESS = 10
 STOP_GRACE_SECONDS = 2.0
 
 
@@ -26,6 +29,13 @@ class Progress:
         for line in lines:
             if line.startswith((b'{"done_bytes"', b'{"error"')):
                 vars(self).update(json.loads(line))
+
+
+def _lower_priority(pid: int) -> None:
+    """A fast download can take a whole core from the answers that are under way."""
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, NICENESS)
+        Path(f"/proc/{pid}/autogroup").write_text(str(NICENESS))  # Linux ranks sessions first, and it has its own
 
 
 class Downloads:
@@ -54,6 +64,7 @@ class Downloads:
         self._count += 1
         process = Process(self._launcher, f"download{self._count}", command, env, model.base, progress.take_lines)
         try:
+            _lower_priority(process.pid)
             await process.exited.wait()
         finally:
             await asyncio.shield(process.stop(STOP_GRACE_SECONDS, self._clock.now))
