@@ -151,4 +151,5 @@ class TestPressure:
             assert router.status()["memory"]["pressure"]
         assert router.metric("evictions_total") == 1
         assert router.log.count("backing off") == 1
+        set_threshold(router, models, 100_000)  # the old one's lower mark may lie below what the machine already used
         wait_for(lambda: not router.status()["memory"]["pressure"])
