@@ -44,7 +44,7 @@ def detect(folder: Path, config: dict[str, Any], name: str) -> Detection:
     if len(audio) == 1 and (named or not runs_as_chat):
         return Detection(audio[0])
     if "vision_config" in config and not (audio and not runs_as_chat):
-        return Detection("chat" if runs_as_chat and not is_installed("vlm") else "vlm")
+        return Detection("chat" if runs_as_chat and not has_extra("vlm") else "vlm")
     if (is_language_model and words & _NAMES["tts"]) or (model_type == "llama" and "acoustic_dim" in config):
         return Detection("tts")
     if (is_language_model and runs_as_chat) or (not audio and (is_language_model or runs_as_chat)):
@@ -55,11 +55,6 @@ def detect(folder: Path, config: dict[str, Any], name: str) -> Detection:
 def architecture(config: dict[str, Any]) -> str | None:
     model_type = config.get("model_type") or config.get("architecture")
     return model_type if isinstance(model_type, str) else None
-
-
-def is_installed(kind: str) -> bool:
-    extra = KINDS[kind].extra
-    return extra is None or has_extra(extra)
 
 
 def has_extra(extra: str) -> bool:

@@ -51,8 +51,7 @@ class BuiltinWorker(Worker):
                 self._control.sendall(protocol.encode("warm", targets=targets))
 
     def launch(self, job: Job) -> None:
-        if self.process is None:
-            self.spawn(job.model.base, job.model.entry.env, blas.is_wanted(job.model))
+        self.spawn(job.model.base, job.model.entry.env, blas.is_wanted(job.model))
 
     async def load(self, job: Job) -> None:
         model, entry = job.model, job.model.entry

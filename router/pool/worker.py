@@ -10,11 +10,11 @@ from router.memory.learned import Run
 from router.memory.wired import Baseline
 from router.pool.clock import Clock
 from router.pool.endpoint import Endpoint
+from router.pool.guard import DEFAULT_GRACE_SECONDS
 from router.pool.launcher import Launcher
 from router.pool.output import Output
 from router.pool.process import Process
 
-BASE_GRACE_SECONDS = 10.0
 GRACE_SECONDS_PER_BYTE = 1 / 10**9
 
 
@@ -52,7 +52,7 @@ class Worker(ABC):
 
     @abstractmethod
     def launch(self, job: Job) -> None:
-        """Start the process, unless it is running already."""
+        """Start the process. A spare has one already, and isn't launched."""
 
     @abstractmethod
     async def load(self, job: Job) -> None:
@@ -71,7 +71,7 @@ class Worker(ABC):
         if self.job and self.job.model.entry.stop_timeout is not None:
             return self.job.model.entry.stop_timeout
         size = max(self.measured_bytes, self.job.expected_bytes if self.job else 0)
-        return BASE_GRACE_SECONDS + size * GRACE_SECONDS_PER_BYTE
+        return DEFAULT_GRACE_SECONDS + size * GRACE_SECONDS_PER_BYTE
 
     def take_lines(self, lines: list[bytes]) -> None:
         self.output.add(lines)

@@ -27,7 +27,7 @@ NDJSON = "application/x-ndjson"
 
 
 def scratch_folder(spec: LoadSpec) -> Path:
-    """Where this worker keeps audio during a request. Other workers share the socket's own folder."""
+    """Where this worker keeps audio during a request."""
     return Path(f"{spec.socket_path}.files")
 
 
