@@ -19,6 +19,7 @@ from router.scheduler.table import Row, Table, Worker
 # How far down the line a pass looks, which keeps its cost flat however long the line is.
 LOOKAHEAD = 32
 SHORTEST_FAIR_WAIT_SECONDS = 2.0
+SLOW_DRAIN_SECONDS = 5.0
 UNKNOWN_SIZE_TURN_SECONDS = 10.0
 
 
@@ -103,11 +104,33 @@ class Placement:
         if chosen is None:
             return False  # the room is promised to those ahead
         row.blockers = tuple(chosen)
-        busy = [victim for victim in chosen if victims.tier(victim) != victims.IDLE]
-        if busy and not table.is_plan_due(row.in_line_since + self._fair_wait_seconds(row, busy)):
-            return False
-        self._evict(chosen, Cause(Reason.CAPACITY if need.slots > 0 else Reason.BUDGET, f"for {row.name}"))
+        cause = Cause(Reason.CAPACITY if need.slots > 0 else Reason.BUDGET, f"for {row.name}")
+        if busy := [victim for victim in chosen if victims.tier(victim) != victims.IDLE]:
+            if not table.is_plan_due(row.in_line_since + self._fair_wait_seconds(row, busy)):
+                return False
+            if (chosen := self._avoid_slow(row, chosen, need, cause)) is None:
+                return False
+        self._evict(chosen, cause)
         return True
+
+    def _avoid_slow(self, row: Row, chosen: list[Row], need: Need, cause: Cause) -> list[Row] | None:
+        """Slow victims drain on, while others are drained beside them or, if those can't suffice, left in peace.
+
+        Only work from before the first drain counts as slow. Otherwise two victims could take turns at being the
+        slow one, and the waiter would never have both.
+        """
+        table = self._table
+        if row.drains_from < row.in_line_since:
+            row.drains_from = table.now
+        slow = [victim for victim in chosen if victims.is_busy_since(victim, row.drains_from)]
+        if not slow or not table.is_plan_due(row.drains_from + SLOW_DRAIN_SECONDS):
+            return chosen
+        row.blockers = tuple(slow)
+        for victim in slow:
+            self._claimed.add(victim)
+            table.drain(victim, cause)
+        quick = [other for other in self._unclaimed if not victims.is_busy_since(other, row.drains_from)]
+        return victims.choose(table, quick, need)
 
     def _evict(self, chosen: list[Row], cause: Cause) -> None:
         """Idle victims stay until the busy ones have drained, in case the waiter leaves first."""

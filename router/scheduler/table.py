@@ -63,6 +63,7 @@ class Row:
     preloading: bool = False
     removed: bool = False
     in_line_since: float = 0.0
+    drains_from: float = -math.inf  # when its victims first began to drain; stale if before `in_line_since`
     timeouts_from: float = 0.0  # its own download and load don't count as waiting for room
     blockers: tuple["Row", ...] = ()
     failures: int = 0

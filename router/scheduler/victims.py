@@ -24,6 +24,15 @@ def tier(row: Row) -> int:
     return DRAINING if row.state is State.DRAINING else BUSY
 
 
+def is_busy_since(row: Row, time: float) -> bool:
+    """Whether it is still at work that it had then: its load, those who waited for that, or a request."""
+    worker = row.worker
+    if worker is None or worker.started_at > time:
+        return False
+    oldest = next(iter(worker.leases.values()), None)
+    return oldest.since <= time or oldest.id <= worker.owed_through if oldest else row.state is State.LOADING
+
+
 def charged_bytes(rows: Iterable[Row]) -> int:
     return sum(row.worker.charged_bytes for row in rows if row.worker)
 

@@ -155,6 +155,58 @@ def test_an_endless_request_delays_no_model_that_can_take_another_place():
     assert world.stops == [("b", "capacity")]
 
 
+def test_an_endless_request_does_not_keep_a_waiter_from_another_busy_workers_place():
+    world = World(*map(profile, "abc"), max_resident=2)
+    world.run("a")
+    world.wait(1)
+    on_b = world.run("b")
+    waiter = world.ask("c")
+    for _ in range(10):  # b's requests overlap, so it is never idle by itself
+        world.wait(1)
+        previous, on_b = on_b, world.ask("b")
+        world.leave(previous)
+    assert world.stops == [("b", "capacity")]
+    world.exit("b")
+    world.ready("c")
+    assert world.granted(waiter)
+
+
+def large_model_behind(begin):
+    """`large` needs the room of `slow` and of `quick`, and the rest of the budget too."""
+    world = World(profile("large", 3), *map(profile, ("slow", "quick", "other")), budget_bytes=3 * GB)
+    world.use("quick")
+    tickets = begin(world, "slow"), world.ask("large")
+    world.wait(3)
+    return world, *tickets
+
+
+@pytest.mark.parametrize("begin", [World.run, World.ask], ids=["a long request", "a slow load"])
+def test_a_slow_victim_holds_up_only_the_model_that_needs_its_memory(begin):
+    world, _, waiter = large_model_behind(begin)
+    held = [world.ask("quick"), world.ask("other")]
+    assert held == [ticket for ticket in world.waiting if ticket != waiter][-2:]
+    world.wait(5)
+    world.ready("other")
+    assert all(map(world.granted, held))
+    assert world.ask("slow") in world.waiting
+    assert not world.stops
+
+
+def test_victims_that_served_on_beside_a_slow_one_get_no_second_reprieve():
+    world, slow, waiter = large_model_behind(World.run)
+    world.wait(5)
+    late = world.ask("quick")
+    assert world.granted(late)
+    world.leave(slow)
+    world.wait(100)
+    assert {world.ask(name) for name in ("slow", "quick", "other")} <= world.waiting.keys()
+    world.leave(late)
+    world.exit("slow")
+    world.exit("quick")
+    world.ready("large")
+    assert world.granted(waiter)
+
+
 def test_queue_timeout_names_the_request_in_the_way_and_calls_off_the_drain():
     world = World(profile("a"), profile("b", queue_timeout_seconds=60), max_resident=1)
     world.ask("a", label="POST /v1/long")
