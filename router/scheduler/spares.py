@@ -37,6 +37,8 @@ class Spares:
         """
         spare.head_start = spare.warmed and self._table.now - self._taken_at >= CLOSE_SWAPS_SECONDS
         self._taken_at = self._table.now
+        if spare.warmed:
+            self._failures = 0  # not at the imports' end, or spares that die just after would never back off
 
     def died(self, spare: Worker) -> None:
         if spare.cause is None:

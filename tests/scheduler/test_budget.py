@@ -170,6 +170,20 @@ def test_a_spare_that_dies_is_replaced_with_backoff():
     assert world.process(None)
 
 
+def test_the_spares_backoff_starts_over_once_one_has_been_of_use():
+    world = budget(4, profile("a", uses_spare=True), spares=1)
+    for backoff in (1, 2, 4):
+        world.die(world.process(None))
+        world.exit(world.process(None))
+        world.wait(backoff)
+    world.send(events.Warmed(world.process(None).id))
+    world.use("a")
+    world.die(world.process(None))
+    world.exit(world.process(None))
+    world.wait(1)
+    assert world.process(None)
+
+
 def pressed(*names, **limits):
     world = budget(50, *(profile(name, 4) for name in names), pressure_threshold_bytes=95 * GB, **limits)
     world.use(*names)
