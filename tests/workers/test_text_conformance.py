@@ -1,5 +1,6 @@
 """/v1/chat/completions behaves alike on the two kinds that serve it."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,6 +41,11 @@ def whole(api, content, **fields):
 
 
 both_ways = pytest.mark.parametrize("ask", [whole, streamed])
+
+
+def test_a_message_cut_short_in_the_middle_of_an_emoji_is_answered(api):
+    body = json.dumps({"messages": user("Hi \ud83d"), "max_tokens": 1})
+    assert api.http.post("/v1/chat/completions", content=body).json()["choices"]
 
 
 def test_a_real_model_names_the_capital_of_france_and_reuses_the_prompt(smollm):

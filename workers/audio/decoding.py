@@ -14,7 +14,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.audio.errors import ApiError
+from workers.errors import ApiError
 
 Samples = NDArray[np.float32]
 

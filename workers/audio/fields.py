@@ -4,9 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import orjson
-
-from workers.audio.errors import ApiError
+from workers.errors import ApiError
+from workers.payloads import parse_object
 
 MAX_TEXT_CHARACTERS = 100_000
 
@@ -21,13 +20,7 @@ class Fields:
 
     @classmethod
     def from_json(cls, data: bytes | str) -> "Fields":
-        try:
-            values = orjson.loads(data)
-        except orjson.JSONDecodeError as error:
-            raise ApiError(f"Send valid JSON: {error}.", "invalid_json") from None
-        if not isinstance(values, dict):
-            raise ApiError("Send a JSON object.", "invalid_json")
-        return cls(values)
+        return cls(parse_object(data))
 
     def __contains__(self, name: str) -> bool:
         """Whether the field was sent at all, even as null."""

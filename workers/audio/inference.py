@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import mlx.core as mx
 
-from workers.audio.errors import ApiError, explain
+from workers.errors import ApiError, explain
 from workers.host import Host
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from typing import Any
 
 from workers.audio import turns, upstream
 from workers.audio.decoding import from_pcm
-from workers.audio.errors import ApiError
 from workers.audio.fields import present
 from workers.audio.sockets import Transcriber
 from workers.audio.transcript import Ask
+from workers.errors import ApiError
 
 # A live session queues only so much audio, so it is fed and drained in slices.
 _SLICE_BYTES = 320 * turns.BYTES_PER_MS

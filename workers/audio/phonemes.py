@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from workers.audio.errors import ApiError
+from workers.errors import ApiError
 from workers.kinds import install_step
 
 TAGGER = "en_core_web_sm"

@@ -10,12 +10,12 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from workers.audio import sockets
-from workers.audio.errors import ApiError
 from workers.audio.fields import Fields
 from workers.audio.listeners import Listener, listener
 from workers.audio.realtime_settings import Settings
 from workers.audio.sockets import Socket, Transcriber
 from workers.audio.turns import BYTES_PER_MS, Microphone, Started, Stopped, TurnDetector
+from workers.errors import ApiError
 from workers.protocol import MODEL_HEADER
 
 # Uncommitted audio is held in memory.

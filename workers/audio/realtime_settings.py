@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workers.audio.decoding import MAX_RATE
-from workers.audio.errors import ApiError
 from workers.audio.fields import Fields, present
 from workers.audio.transcript import Ask
 from workers.audio.turns import TurnRules
+from workers.errors import ApiError
 
 # Clients written for OpenAI send these out of habit. They can't be meant as another model of this server's.
 _OPENAI_MODELS = ("whisper-1", "gpt-")

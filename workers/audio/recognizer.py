@@ -8,9 +8,9 @@ import mlx.core as mx
 
 from workers.audio import upstream
 from workers.audio.decoding import Recording
-from workers.audio.errors import ApiError
 from workers.audio.fields import present
 from workers.audio.transcript import Ask, Segment, Transcript
+from workers.errors import ApiError
 from workers.protocol import LoadSpec
 
 # Without chunks, attention over a long recording takes more memory than any machine has.

@@ -11,7 +11,7 @@ import aiohttp
 from workers import access
 from workers.audio import decoding
 from workers.audio.decoding import Recording
-from workers.audio.errors import ApiError
+from workers.errors import ApiError
 from workers.protocol import LoadSpec
 
 MAX_REFERENCE_SECONDS = 600

@@ -11,6 +11,7 @@ from typing import Any
 
 from aiohttp import web
 
+from workers import payloads
 from workers.audio import decoding, encoding, server, upstream
 from workers.audio.decoding import Recording
 from workers.audio.inference import Inference
@@ -95,4 +96,4 @@ def _separate(model: Any, recording: Recording, description: str, options: dict[
         return base64.b64encode(file.getbuffer()).decode()
 
     tracks = {"target": track(result.target[0]), "residual": track(result.residual[0])}
-    return server.json_response({**tracks, "sample_rate": recording.rate})
+    return payloads.json_response({**tracks, "sample_rate": recording.rate})

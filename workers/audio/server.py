@@ -9,13 +9,13 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any, NoReturn
 
-import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from workers.audio.errors import ApiError, explain
 from workers.audio.inference import Inference
+from workers.errors import ApiError, explain
 from workers.host import Host
+from workers.payloads import event, json_response, line
 from workers.protocol import LoadSpec
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -66,23 +66,6 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     except Exception as error:
         failure = explain(error)
     return json_response(failure.body(), failure.status)
-
-
-def to_json(value: Any) -> bytes:
-    """NaN becomes null, and arrays become lists."""
-    return orjson.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item))
-
-
-def json_response(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=to_json(value), status=status, content_type="application/json")
-
-
-def event(value: Any) -> bytes:
-    return b"data: " + to_json(value) + b"\n\n"
-
-
-def line(value: Any) -> bytes:
-    return to_json(value) + b"\n"
 
 
 _FRAMINGS: dict[str, Callable[[Any], bytes]] = {EVENT_STREAM: event, NDJSON: line}

@@ -7,11 +7,12 @@ from typing import Any
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
+from workers import payloads
 from workers.audio import decoding, server, turns
-from workers.audio.errors import explain
 from workers.audio.inference import Inference
 from workers.audio.recognizer import Recognizer
 from workers.audio.transcript import Ask, Transcript
+from workers.errors import explain
 from workers.protocol import SOCKET_BUSY, SOCKET_IDLE, LoadSpec
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -56,7 +57,7 @@ class Socket:
         return data
 
     async def send(self, message: Any) -> None:
-        await self.response.send_frame(server.to_json(message), WSMsgType.TEXT)
+        await self.response.send_frame(payloads.to_json(message), WSMsgType.TEXT)
 
     async def set_busy(self, busy: bool) -> None:
         if busy != self.busy:

@@ -11,8 +11,8 @@ import numpy as np
 
 from workers.audio import upstream, voices
 from workers.audio.decoding import Recording, Samples
-from workers.audio.errors import ApiError
 from workers.audio.fields import present
+from workers.errors import ApiError
 from workers.protocol import LoadSpec
 
 # Others have a `speed` parameter too, but ignore it, refuse it, know only a few values or shift the pitch.

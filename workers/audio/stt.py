@@ -5,14 +5,15 @@ from functools import partial
 
 from aiohttp import web
 
+from workers import payloads
 from workers.audio import decoding, realtime, server, transcript, upstream, utterances, whisper
-from workers.audio.errors import ApiError
 from workers.audio.fields import Fields, present
 from workers.audio.inference import Inference
 from workers.audio.recognizer import Recognizer
 from workers.audio.sockets import Transcriber
 from workers.audio.transcript import Ask, Transcript
 from workers.audio.uploads import read_form
+from workers.errors import ApiError
 from workers.host import Host
 from workers.protocol import LoadSpec
 
@@ -96,11 +97,11 @@ def _respond(whole: Transcript, shape: str, ask: Ask, seconds: float) -> web.Res
         case "vtt":
             return web.Response(text=transcript.vtt(whole), content_type="text/vtt")
         case "verbose_json":
-            return server.json_response(transcript.verbose_json(whole, ask, seconds))
+            return payloads.json_response(transcript.verbose_json(whole, ask, seconds))
         case "ndjson":
-            return web.Response(body=server.line(transcript.native_json(whole)), content_type=server.NDJSON)
+            return web.Response(body=payloads.line(transcript.native_json(whole)), content_type=server.NDJSON)
         case _:
-            return server.json_response({"text": whole.text})
+            return payloads.json_response({"text": whole.text})
 
 
 def _events(pieces: Iterator[Transcript]) -> Iterator[bytes]:
@@ -108,8 +109,8 @@ def _events(pieces: Iterator[Transcript]) -> Iterator[bytes]:
     for piece in pieces:
         if delta := piece.text if text else piece.text.lstrip():
             text += delta
-            yield server.event({"type": "transcript.text.delta", "delta": delta})
-    yield server.event({"type": "transcript.text.done", "text": text})
+            yield payloads.event({"type": "transcript.text.delta", "delta": delta})
+    yield payloads.event({"type": "transcript.text.done", "text": text})
 
 
 def _lines(pieces: Iterator[Transcript]) -> Iterator[bytes]:
@@ -118,6 +119,6 @@ def _lines(pieces: Iterator[Transcript]) -> Iterator[bytes]:
         text += piece.text
         times = {"start": piece.native.get("start_time"), "end": piece.native.get("end_time")}
         final = piece.native.get("is_final")
-        yield server.line(
+        yield payloads.line(
             {"text": piece.text, "accumulated": text, **times, "is_final": final, "language": piece.language}
         )

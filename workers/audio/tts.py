@@ -10,13 +10,14 @@ from tempfile import TemporaryDirectory
 
 from aiohttp import web
 
+from workers import payloads
 from workers.audio import decoding, encoding, phonemes, references, server, upstream
 from workers.audio.decoding import Recording
-from workers.audio.errors import ApiError
 from workers.audio.fields import Fields, present
 from workers.audio.inference import Inference
 from workers.audio.kokoro import Kokoro
 from workers.audio.speaker import Script, Speaker
+from workers.errors import ApiError
 from workers.host import Host
 from workers.protocol import LoadSpec
 
@@ -117,5 +118,5 @@ def _read_script(fields: Fields, as_events: bool) -> Script:
 
 def _events(chunks: Iterator[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
-        yield server.event({"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()})
-    yield server.event({"type": "speech.audio.done"})
+        yield payloads.event({"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()})
+    yield payloads.event({"type": "speech.audio.done"})

@@ -9,8 +9,8 @@ from typing import IO, Any
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from workers.audio.errors import ApiError
 from workers.audio.fields import Fields
+from workers.errors import ApiError
 
 MAX_PARTS = 1000
 MAX_FIELDS_BYTES = 4 * 2**20

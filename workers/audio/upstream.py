@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workers.audio.errors import ApiError
+from workers.errors import ApiError
 from workers.precision import widen
 from workers.protocol import LoadSpec
 from workers.text.huggingface import govern_remote_code

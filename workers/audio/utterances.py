@@ -6,11 +6,11 @@ from aiohttp import web
 
 from workers.audio import sockets, transcript
 from workers.audio.decoding import MAX_RATE
-from workers.audio.errors import ApiError
 from workers.audio.fields import Fields
 from workers.audio.sockets import Socket, Transcriber
 from workers.audio.transcript import Ask
 from workers.audio.turns import BYTES_PER_MS, RATE, Microphone, Started, Stopped, TurnDetector, TurnRules
+from workers.errors import ApiError
 
 PARTIAL_AFTER_MS = 1500
 # This protocol's clients show captions, and expect one every few seconds however long somebody talks.

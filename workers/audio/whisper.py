@@ -11,10 +11,10 @@ import numpy as np
 
 from workers.audio import upstream
 from workers.audio.decoding import Recording, Samples
-from workers.audio.errors import ApiError
 from workers.audio.fields import present
 from workers.audio.recognizer import Recognizer, read_result
 from workers.audio.transcript import Ask, Transcript
+from workers.errors import ApiError
 from workers.protocol import LoadSpec
 
 IMPORTS = (

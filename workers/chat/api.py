@@ -9,8 +9,9 @@ from typing import Any
 from workers.chat.reading import Delta, chat_deltas, text_deltas
 from workers.chat.request import ChatRequest, TextRequest, read_chat, read_text
 from workers.chat.upstream import Engine, Token
-from workers.text.errors import refuse_absurd_prompt
-from workers.text.server import Answer, Call, Events, event
+from workers.payloads import event
+from workers.text.refusals import refuse_absurd_prompt
+from workers.text.server import Answer, Call, Events
 
 # While a long prompt is read or a tool call is written, a comment keeps clients and proxies from timing out.
 QUIET_SECONDS = 5

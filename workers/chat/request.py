@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, ConfigDict, Field
 
-from workers.text.errors import ApiError, unsupported
+from workers.errors import ApiError
 from workers.text.fields import (
     DEFAULT_MAX_TOKENS,
     REFUSED,
@@ -18,6 +18,7 @@ from workers.text.fields import (
     Temperature,
     refuse_unsupported,
 )
+from workers.text.refusals import unsupported
 
 _AS_VLM = "Set `kind: vlm` for this model in the registry."
 _REFUSED: Refusals = {

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from workers.text.errors import ApiError, explain, unsupported
+from workers.errors import ApiError
+from workers.text.refusals import describe, invalid, unsupported
 
 DEFAULT_MAX_TOKENS = 4096
 
@@ -69,7 +70,7 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(body)
         except ValidationError as error:
-            raise ApiError(f"Correct the request's {explain(error)}") from None
+            raise invalid(error) from None
 
 
 class Sampling(Fields):
@@ -135,4 +136,4 @@ def read_options(schema: type[OptionsT], options: Mapping[str, Any], kind: str) 
     try:
         return schema.model_validate(without_nulls(options))
     except ValidationError as error:
-        raise ValueError(f"correct the option {explain(error)}") from None
+        raise ValueError(f"correct the option {describe(error)}") from None

@@ -2,22 +2,20 @@
 
 import asyncio
 import gc
-import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-import orjson
 import uvloop
 from aiohttp import web
 
-from workers.access import Forbidden
+from workers.errors import ApiError, explain
 from workers.host import Host
 from workers.kinds import KINDS
+from workers.payloads import event, json_response, parse_object
 from workers.protocol import MODEL_HEADER, LoadSpec
-from workers.text.errors import ApiError
 from workers.text.fields import without_nulls
 
 # Longer than the router keeps a connection, so that this side never closes one that is about to be reused.
@@ -39,10 +37,6 @@ Answer = dict[str, Any] | Events
 Backend = Callable[[Call], Awaitable[Answer]]
 
 
-def event(data: object, name: str | None = None) -> bytes:
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + orjson.dumps(data) + b"\n\n"
-
-
 def listen(backend: Backend, spec: LoadSpec, host: Host) -> None:
     """Report ready and answer the kind's routes, for as long as the process lives."""
 
@@ -50,12 +44,12 @@ def listen(backend: Backend, spec: LoadSpec, host: Host) -> None:
         try:
             answer = await backend(await _read(request, spec))
             if isinstance(answer, dict):
-                return _json(answer, 200)
+                return json_response(answer)
             async with aclosing(answer):
                 return await _stream(request, answer)
         except Exception as error:
-            failure = _for_client(error)
-            return _json(failure.body(request.path), failure.status)
+            failure = explain(error)
+            return json_response(failure.body(request.path), failure.status)
 
     async def run() -> None:
         server = web.Server(
@@ -78,14 +72,8 @@ async def _read(request: web.BaseRequest, spec: LoadSpec) -> Call:
         raise ApiError(f"A model of kind {spec.kind} answers only {', '.join(routes)}.", status=404, code="not_found")
     if request.method != "POST":
         raise ApiError(f"Use POST for {request.path}.", status=405, code="method_not_allowed")
-    try:
-        body = orjson.loads(raw)
-    except orjson.JSONDecodeError as error:
-        raise ApiError(f"Send a JSON object. The body is not valid JSON: {error}.", code="invalid_json") from None
-    if not isinstance(body, dict):
-        raise ApiError("Send a JSON object as the body.", code="invalid_json")
     model = unquote(request.headers.get(MODEL_HEADER, "")) or spec.name
-    return Call(request.path, model, without_nulls(body), len(raw))
+    return Call(request.path, model, without_nulls(parse_object(raw)), len(raw))
 
 
 async def _stream(request: web.BaseRequest, events: Events) -> web.StreamResponse:
@@ -102,20 +90,7 @@ async def _stream(request: web.BaseRequest, events: Events) -> web.StreamRespons
     except Exception as error:
         name = None if request.path.endswith("/completions") else "error"
         if request.transport is not None and not request.transport.is_closing():
-            await response.write(event(_for_client(error).body(request.path), name))
+            await response.write(event(explain(error).body(request.path), name))
             # Without its last chunk the stream can't pass for a whole answer, even to a client that skips the event.
             request.transport.close()
     return response
-
-
-def _for_client(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, Forbidden):
-        return ApiError(str(error), status=403, code="forbidden")
-    traceback.print_exception(error)
-    return ApiError(f"The model failed: {error!r}. Its log has the traceback.", status=500, code="inference_failed")
-
-
-def _json(body: dict[str, Any], status: int) -> web.Response:
-    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")

@@ -10,11 +10,13 @@ from fastapi import HTTPException
 from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel, ValidationError
 
+from workers.errors import ApiError
 from workers.host import Host
+from workers.payloads import event
 from workers.protocol import LoadSpec
-from workers.text.errors import ApiError, explain, unsupported
 from workers.text.fields import read_options
-from workers.text.server import Answer, Call, Events, event
+from workers.text.refusals import invalid, unsupported
+from workers.text.server import Answer, Call, Events
 from workers.vlm import media, upstream
 from workers.vlm.request import VIDEO_PARTS, VlmOptions, prepare
 from workers.vlm.shapes import SHAPES, Shape
@@ -44,7 +46,7 @@ class VlmApi:
                 await self._copy_videos(turn.request.body, cleanup)
                 result = await upstream.call_route(call.path, turn.request.body)
             except ValidationError as error:
-                raise ApiError(f"Correct the request's {explain(error)}") from None
+                raise invalid(error) from None
             except HTTPException as error:
                 raise _failure(turn, error.status_code, error.detail) from None
             if isinstance(result, StreamingResponse):

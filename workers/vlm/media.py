@@ -16,8 +16,8 @@ import httpx
 from PIL import Image, ImageOps
 
 from workers import access
+from workers.errors import ApiError
 from workers.protocol import LoadSpec
-from workers.text.errors import ApiError
 
 MAX_MEDIA_BYTES = 256 * 2**20
 MAX_IMAGE_PIXELS = 64_000_000

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, Field
 
-from workers.text.errors import ApiError, unsupported
+from workers.errors import ApiError
 from workers.text.fields import (
     DEFAULT_MAX_TOKENS,
     REFUSED,
@@ -19,6 +19,7 @@ from workers.text.fields import (
     refuse_unsupported,
     without_nulls,
 )
+from workers.text.refusals import unsupported
 from workers.vlm.media import MAX_IMAGE_PIXELS
 
 _HISTORY = "Send the whole conversation with each request."

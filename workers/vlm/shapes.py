@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from workers.text.errors import ApiError
+from workers.errors import ApiError
 from workers.text.fields import without_nulls
 from workers.vlm.request import Prepared
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workers.access import Forbidden
-from workers.text.errors import ApiError
+from workers.errors import ApiError
 from workers.text.stops import StopScanner
 from workers.vlm.request import Prepared
 

@@ -17,11 +17,12 @@ import mlx.core as mx
 import numpy as np
 from pydantic import Field
 
+from workers.errors import ApiError
 from workers.host import Host
 from workers.precision import widen
 from workers.protocol import LoadSpec
-from workers.text.errors import ApiError, unsupported
 from workers.text.fields import REFUSED, Fields, Options, Positive, Refusals, read_options, refuse_unsupported
+from workers.text.refusals import unsupported
 from workers.text.server import Answer, Call
 from workers.vlm import media, upstream
 

@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 
 from workers.audio import server
-from workers.audio.errors import ApiError
+from workers.errors import ApiError
 
 
 async def failing_after(first, content_type, aiohttp_client):

@@ -1,28 +1,11 @@
-"""Errors as clients see them."""
-
-from typing import Any
+"""What a text worker refuses, in words that say what to do."""
 
 from pydantic import ValidationError
 
+from workers.errors import ApiError
+
 # No text needs this much JSON a token. Tokenizing a prompt beyond it would hold up other requests, only to refuse it.
 MAX_BYTES_PER_TOKEN = 256
-
-_TYPES = {403: "permission_error", 404: "not_found_error"}
-
-
-class ApiError(Exception):
-    def __init__(self, message: str, *, status: int = 400, code: str = "invalid_request") -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
-
-    def body(self, path: str) -> dict[str, Any]:
-        """OpenAI's shape. The one extra key on Anthropic's routes makes it theirs too."""
-        anthropic = path.startswith("/v1/messages")
-        ours = "api_error" if anthropic else "server_error"
-        kind = ours if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        error = {"error": {"message": str(self), "type": kind, "code": self.code}}
-        return {"type": "error", **error} if anthropic else error
 
 
 def unsupported(what: str, advice: str = "Leave it out.") -> ApiError:
@@ -48,7 +31,11 @@ def check_prompt_length(prompt_tokens: int, context_tokens: int | None) -> None:
         raise _too_long(f"{prompt_tokens} tokens", context_tokens)
 
 
-def explain(error: ValidationError) -> str:
+def invalid(error: ValidationError) -> ApiError:
+    return ApiError(f"Correct the request's {describe(error)}")
+
+
+def describe(error: ValidationError) -> str:
     """The first few problems, each with its field and without the input, which may be huge."""
     problems = [
         f"`{'.'.join(map(str, problem['loc']))}`: {problem['msg']}"

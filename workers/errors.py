@@ -6,7 +6,7 @@ from typing import Any
 
 from workers.access import Forbidden
 
-_TYPES = {400: "invalid_request_error", 403: "permission_error"}
+_TYPES = {403: "permission_error", 404: "not_found_error"}
 
 
 class ApiError(Exception):
@@ -15,9 +15,13 @@ class ApiError(Exception):
         self.code = code
         self.status = status
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, _TYPES[400] if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "code": self.code}}
+    def body(self, path: str = "") -> dict[str, Any]:
+        """OpenAI's shape. The one extra key on Anthropic's routes makes it theirs too."""
+        anthropic = path.startswith("/v1/messages")
+        ours = "api_error" if anthropic else "server_error"
+        kind = ours if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        error = {"error": {"message": str(self), "type": kind, "code": self.code}}
+        return {"type": "error", **error} if anthropic else error
 
 
 def explain(error: BaseException) -> ApiError:
@@ -27,7 +31,8 @@ def explain(error: BaseException) -> ApiError:
     if isinstance(error, Forbidden):
         return ApiError(str(error), "forbidden", 403)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ApiError("The server's disk has no room for this audio. Free some space, then retry.", "disk_full", 507)
+        message = "The server's disk has no room for this request's media. Free some space, then retry."
+        return ApiError(message, "disk_full", 507)
     traceback.print_exception(error)
     message = f"The worker failed with {type(error).__name__}: {str(error)[:500]}. The model's log has the traceback."
     return ApiError(message, "inference_failed", 500)
