@@ -49,8 +49,8 @@ KINDS = {
     "rerank": Kind("workers.vlm", ("/v1/rerank",), max_concurrency=8, extra="vlm", faster_in_float32=True),
 }
 
-# The import that shows an extra is installed.
-EXTRA_MODULES = {"vlm": "mlx_vlm", "kokoro": "phonemizer"}
+# The imports that show an extra is installed.
+EXTRA_MODULES = {"vlm": ("mlx_vlm",), "kokoro": ("phonemizer", "espeakng_loader")}
 
 
 def install_step(extra: str) -> str:

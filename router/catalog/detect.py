@@ -58,7 +58,7 @@ def architecture(config: dict[str, Any]) -> str | None:
 
 
 def has_extra(extra: str) -> bool:
-    return _package_folder(EXTRA_MODULES[extra]) is not None
+    return all(map(_package_folder, EXTRA_MODULES[extra]))
 
 
 def _audio_kinds(names: set[str]) -> list[str]:

@@ -82,14 +82,14 @@ def test_a_given_kind_wins_and_only_an_unlisted_models_route_may_change_it(tmp_p
     assert not located(folder).other_kinds and "tts" in located(folder, listed=False).other_kinds
 
 
-def test_without_its_extra_kokoro_is_refused_with_the_install_step_before_any_load(tmp_path, monkeypatch):
-    monkeypatch.setitem(detect.EXTRA_MODULES, "kokoro", "not_an_installed_package")
+def test_without_all_of_its_extra_kokoro_is_refused_with_the_install_step_before_any_load(tmp_path, monkeypatch):
+    monkeypatch.setitem(detect.EXTRA_MODULES, "kokoro", ("phonemizer", "not_an_installed_package"))
     with pytest.raises(Unusable, match=r"pip install 'mlx-swap\[kokoro\]'"):
         located(write(tmp_path / "Kokoro-82M-bf16", {"istftnet": {}}))
 
 
 def test_without_the_vlm_extra_gemma_runs_as_chat_and_an_embedder_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setitem(detect.EXTRA_MODULES, "vlm", "not_an_installed_package")
+    monkeypatch.setitem(detect.EXTRA_MODULES, "vlm", ("not_an_installed_package",))
     assert located(write(tmp_path / "gemma-3", GEMMA)).kind == "chat"
     with pytest.raises(Unusable, match="need the vlm extra"):
         located(write(tmp_path / "an-embedding", QWEN))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.errors import ApiError
-from workers.kinds import install_step
+from workers.kinds import EXTRA_MODULES, install_step
 
 TAGGER = "en_core_web_sm"
 
@@ -49,13 +49,13 @@ _phonemizers: dict[str, Callable[[str], str]] = {}
 
 
 def check_installed() -> None:
-    if not all(map(importlib.util.find_spec, ["phonemizer", "espeakng_loader"])):
+    if not all(map(importlib.util.find_spec, EXTRA_MODULES["kokoro"])):
         raise ImportError(f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}")
 
 
 def imports() -> list[str]:
     """The installed modules that the first English request would import."""
-    modules = [name for name in ("phonemizer", "espeakng_loader") if importlib.util.find_spec(name)]
+    modules = [name for name in EXTRA_MODULES["kokoro"] if importlib.util.find_spec(name)]
     return [*modules, "spacy", "spacy.lang.en", "misaki.en", "misaki.espeak"] if _has_misaki() else modules
 
 
@@ -75,7 +75,7 @@ def phonemizer_for(language: str) -> Callable[[str], str]:
 
 
 def _has_misaki() -> bool:
-    return all(map(importlib.util.find_spec, ["misaki", "spacy", "num2words", "phonemizer", "espeakng_loader"]))
+    return all(map(importlib.util.find_spec, ["misaki", "spacy", "num2words", *EXTRA_MODULES["kokoro"]]))
 
 
 def _phonemizer(letter: str) -> Callable[[str], str]:
