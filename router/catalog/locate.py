@@ -27,6 +27,7 @@ class Located:
     architecture: str | None = None
     kind: str | None = None
     other_kinds: tuple[str, ...] = ()
+    damage: str | None = None  # its kind and size can be told, but its load would fail
 
 
 def missing_extra(kind: str) -> str | None:
@@ -72,7 +73,8 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
         raise Unusable(f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}")
     # A listed model keeps its kind whatever route is asked for: its owner can set `kind`.
     others = () if model.listed and found.kind else (*filter(None, [found.kind]), *found.others)
-    return Located(weights.weigh(files), folder, detect.architecture(config), found.kind, others)
+    damage = weights.damage(folder, files)
+    return Located(weights.weigh(files), folder, detect.architecture(config), found.kind, others, damage)
 
 
 def _own_name(source: str, folder: Path) -> str:
@@ -99,6 +101,10 @@ def _weights_named(argument: str, base: Path) -> list[Path]:
         return weights.in_folder(path) if (path / "config.json").exists() else []
     snapshot = hub.cached_snapshot(argument) if HUB_ID.fullmatch(argument) else None
     return weights.in_folder(snapshot) if snapshot and (snapshot / "config.json").exists() else []
+
+
+def why_unusable(found: Located | Unusable | None) -> str | None:
+    return str(found) if isinstance(found, Unusable) else found.damage if found else None
 
 
 def locate_all(models: list[Model]) -> dict[str, Located | Unusable | None]:

@@ -9,9 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from router.units import format_size
+
 MLX_SUFFIXES = (".safetensors", ".npz", ".pth")
 SUFFIXES = (".safetensors", ".npz", ".gguf", ".pth", ".pt", ".bin", ".onnx")
 _LARGEST_HEADER_BYTES = 100 * 10**6
+_BAD_HEADER = (ValueError, AttributeError, LookupError, TypeError, RecursionError)
+_LFS_POINTER = b"version https://git-lfs"
 _DEEPEST_FOLDER = 2
 
 
@@ -76,12 +80,35 @@ def weigh(files: Iterable[Path]) -> Weights:
     )
 
 
+def damage(folder: Path, files: Iterable[Path]) -> str | None:
+    """What would surely fail a load. A voice or an adapter beside the model's own weights wouldn't."""
+    beside = [path for path in files if path.parent == folder and path.suffix == ".safetensors"]
+    for path in [path for path in beside if path.name.startswith("model")] or beside:
+        try:
+            header_bytes, tensors = _read_header(path)
+            missing = header_bytes + max((each["data_offsets"][1] for each in tensors), default=0) - path.stat().st_size
+        except _BAD_HEADER:
+            with path.open("rb") as file:
+                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    return f"{path} is only a Git LFS pointer. Run `git lfs pull` there"
+            return f"{path} is not a safetensors file. Delete the model and download it again"
+        if missing > 0:
+            return f"{path} is cut short by {format_size(missing)}. Delete the model and download it again"
+    return None
+
+
 def _half_precision_bytes(path: Path, size_bytes: int) -> int:
     if path.suffix != ".safetensors":
         return size_bytes
     try:
-        with path.open("rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER_BYTES)))
-        return sum(2 * math.prod(each["shape"]) for each in header.values() if each.get("dtype") in ("F16", "BF16"))
-    except (ValueError, AttributeError, KeyError, TypeError):
-        return size_bytes  # a damaged file is the loader's to report
+        return sum(2 * math.prod(each["shape"]) for each in _read_header(path)[1] if each["dtype"] in ("F16", "BF16"))
+    except _BAD_HEADER:
+        return size_bytes
+
+
+def _read_header(path: Path) -> tuple[int, list[dict[str, Any]]]:
+    """A safetensors header's size, and its tensors."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length if length <= _LARGEST_HEADER_BYTES else 0))
+    return 8 + length, [tensor for name, tensor in header.items() if name != "__metadata__"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from router.catalog.locate import Located, Unusable, locate_all
+from router.catalog.locate import Located, locate_all, why_unusable
 from router.cli.terminal import NOTHING, duration, size
 from router.config import Config, Model
 from router.memory.learned import Learned, state_folder
@@ -52,9 +52,9 @@ class Plan:
         pins = [profile for profile in self._profiles.values() if profile.pinned]
         room = self._budget_bytes - sum(pin.least_bytes for pin in pins)
         for name, profile in self._profiles.items():
-            if isinstance(found := self._found[name], Unusable):
-                yield f"{name} can't be loaded: {found}"
-            elif found and self.config.models[name].builtin and found.kind is None:
+            if problem := why_unusable(self._found[name]):
+                yield f"{name} can't be loaded: {problem}"
+            elif (found := self._located.get(name)) and self.config.models[name].builtin and found.kind is None:
                 yield f"{name}: its files don't tell its kind, so the first request's route will. Set `kind`"
             if profile.pinned:
                 continue
@@ -70,10 +70,9 @@ class Plan:
         return (files and files.kind) or model.entry.kind or fallback
 
     def _files(self, model: Model) -> str:
-        found = self._found[model.name]
-        if isinstance(found, Unusable):
+        if why_unusable(self._found[model.name]):
             return "unusable"
-        if found is None:
+        if (found := self._located.get(model.name)) is None:
             return "to download"
         if not found.weights.size_bytes:
             return NOTHING

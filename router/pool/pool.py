@@ -185,6 +185,8 @@ class Pool:
             for lease in self._leases_of(name):
                 lease.download_seconds = min(seconds, self.clock.now() - lease.arrived_at)
         if self.registry.is_current(model):
+            if damage := self.registry.located[name].damage:
+                raise Unusable(damage)
             self._check_waiting_routes(model)
 
     def _check_waiting_routes(self, model: Model) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from router.catalog.locate import Located, Unusable, locate, locate_all, missing_extra
+from router.catalog.locate import Located, locate, locate_all, missing_extra, why_unusable
 from router.catalog.names import Names, kinds_serving
 from router.config import Config, Model
 from router.errors import ApiError
@@ -43,8 +43,8 @@ class Registry:
         located |= {name: files for name, files in found.items() if isinstance(files, Located)}
         sizing = Sizing(config, self._learned, located)
         sizing.check_pins()
-        for name, problem in found.items():
-            if isinstance(problem, Unusable):
+        for name, files in found.items():
+            if problem := why_unusable(files):
                 log.warning("%s can't be loaded: %s", name, problem)
         managed = {name: model for name, model in models.items() if not model.entry.url}
         removed = tuple(self.models.keys() - managed.keys())

@@ -64,7 +64,7 @@ class Sizing:
         return Profile(
             name=model.name,
             revision=f"{model.revision}:{located.kind if located else None}",
-            fetched=located is not None and (located.kind is not None or not model.builtin),
+            fetched=located is not None and not located.damage and (located.kind is not None or not model.builtin),
             expected_bytes=expected,
             least_bytes=least,
             declared=entry.memory is not None,

@@ -1,6 +1,7 @@
 """Finding and weighing a model's files."""
 
 import fcntl
+import json
 import sys
 
 import pytest
@@ -55,6 +56,31 @@ def test_the_weights_that_a_command_names_are_weighed(find, sizes, arguments, to
 def test_a_folder_that_cannot_be_loaded_says_why(find, sizes, cause):
     with pytest.raises(Unusable, match=cause):
         find(sizes, model="./m")
+
+
+def safetensors(data_bytes):
+    header = json.dumps({"__metadata__": {}, "w": {"dtype": "F16", "shape": [4], "data_offsets": [0, 8]}}).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(data_bytes)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("model.safetensors", safetensors(5), "cut short by 3 B"),
+        ("model.safetensors", safetensors(0)[:20], "not a safetensors file"),
+        ("model.safetensors", b"", "not a safetensors file"),
+        ("model.safetensors", b"<!DOCTYPE html>", "not a safetensors file"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("adapters.safetensors", b"", None),
+        ("voices/model.safetensors", b"", None),
+    ],
+)
+def test_damage_to_the_models_own_weights_is_found_without_a_load(find, tmp_path, name, content, cause):
+    (tmp_path / "m/voices").mkdir(parents=True)
+    (tmp_path / "m/model.safetensors").write_bytes(safetensors(8))
+    (tmp_path / "m" / name).write_bytes(content)
+    damage = find({}, model="./m").damage
+    assert cause in damage if cause else damage is None
 
 
 @pytest.mark.parametrize("left", ["config.json", "model-00001-of-00002.safetensors", "pytorch_model.bin"])

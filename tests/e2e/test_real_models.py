@@ -9,7 +9,7 @@ import pytest
 
 from router import memory
 from tests.support import main_job
-from tests.support.models import SMOLLM, WHISPER, snapshot
+from tests.support.models import MINILM, SMOLLM, WHISPER, snapshot
 from tests.support.router import is_running, rss_bytes, wait_for
 
 
@@ -82,14 +82,29 @@ def test_the_reported_size_is_the_operating_systems_and_an_unload_gives_it_back(
 def test_a_model_that_will_not_load_says_why_and_leaves_a_model_that_fits_beside_it_alone(router):
     broken = router.folder / "broken"
     shutil.copytree(snapshot(SMOLLM), broken, ignore=shutil.ignore_patterns("*.safetensors"))
-    (broken / "model.safetensors").write_bytes(b"not weights")
+    shutil.copy(snapshot(MINILM) / "model.safetensors", broken)
     router.start(models={"broken": {"model": "./broken"}, "other": router.standin("other")})
     other = router.ask("other").json()["pid"]
     failed = router.ask("broken", messages=[{"role": "user", "content": "Hi"}])
     assert failed.status_code == 502
-    assert "safetensors" in failed.json()["error"]["message"]
+    assert "parameters not in model" in failed.json()["error"]["message"]
     wait_for(lambda: router.model("broken")["state"] == "failed")
     assert is_running(other)
+
+
+def test_truncated_weights_evict_nothing_and_load_once_they_are_mended(router):
+    voice = main_job.models(router.folder)["voice"]
+    weights = router.folder / voice["model"] / "model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-100])
+    router.start(max_resident_models=1, models={"voice": voice, "other": router.standin("other")})
+    other = router.ask("other").json()["pid"]
+    failed = router.load("voice")
+    assert failed.status_code == 502
+    assert "model.safetensors is cut short by 100 B" in failed.json()["error"]["message"]
+    assert is_running(other)
+    weights.write_bytes(whole)
+    wait_for(lambda: router.load("voice").status_code == 200, interval=0.2)
 
 
 def test_a_model_with_its_own_env_gets_a_fresh_process_and_the_routers_keys_stay_out_of_it(router):
