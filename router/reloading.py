@@ -97,6 +97,7 @@ class Reloader:
             raise ConfigError("The router was started without a registry file. Start it with --config FILE.")
         self._read_stamp = stamp(self._sources.path)
         new = load(self._sources)
+        new.document.check_not_cut_from(old.document)
         kept = {key: str(getattr(old.settings, key)) for key in RESTART_KEYS}
         changed = [key for key in RESTART_KEYS if str(getattr(new.settings, key)) != kept[key]]
         if changed:

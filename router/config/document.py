@@ -22,6 +22,7 @@ _MOST_LEVELS = 32
 @dataclass
 class Document:
     name: str = ""
+    text: str = ""
     data: dict[str, Any] = field(default_factory=dict)
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
@@ -29,6 +30,14 @@ class Document:
         while key and key not in self.lines:
             key = key[:-1]
         return f"{self.name}:{self.lines[key]}" if key else self.name
+
+    def check_not_cut_from(self, earlier: "Document") -> None:
+        """Half a file may still be valid. Cut at the end of a line, it can't be told from an edit."""
+        rest = earlier.text[len(self.text) :].partition("\n")[0]
+        if earlier.text.startswith(self.text) and rest.strip() and not self.text.endswith("\n"):
+            line = self.text.count("\n") + 1
+            problem = "the file stops in the middle of this line, as if half written"
+            raise ConfigError(f"{self.name}:{line}: {problem}. If it is whole, end it with a line break")
 
 
 def read(path: Path) -> Document:
@@ -41,7 +50,7 @@ def read(path: Path) -> Document:
         raise ConfigError(f"{path}: the file is empty. A registry with no models is written `models: {{}}`")
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path}:{root.start_mark.line + 1}: expected `key: value` lines, such as `models:`")
-    document = Document(str(path))
+    document = Document(str(path), text)
     try:
         document.data = _Converter(document).convert(root, ())
     except RecursionError as error:

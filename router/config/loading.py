@@ -74,7 +74,7 @@ def _load(sources: Sources, only: tuple[str, ...] = ()) -> Config:
         problems.append(Problem(("models",), "no model is indented under this line. For none, write `models: {}`"))
     if not problems:
         try:
-            config = Config(Settings.model_validate(data), sources.path)
+            config = Config(Settings.model_validate(data), sources.path, source)
         except ValidationError as error:
             problems += map(_explain, error.errors())
         else:

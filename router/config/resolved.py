@@ -5,11 +5,12 @@ import ipaddress
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from router.config.document import Document
 from router.config.schema import Entry, Settings, Tuning
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -66,6 +67,7 @@ class Model:
 class Config:
     settings: Settings
     path: Path | None = None
+    document: Document = field(default_factory=Document, compare=False, repr=False)
 
     @cached_property
     def base(self) -> Path:

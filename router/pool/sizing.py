@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from router import memory
 from router.catalog.locate import Located
 from router.config import Config, ConfigError, Model
+from router.config.problems import Problem
 from router.config.resolved import digest
 from router.memory.learned import History, Learned
 from router.pool import blas
@@ -85,10 +86,12 @@ class Sizing:
         sizes = {name: self.profile(self._config.models[name], files).least_bytes for name, files in self._pins.items()}
         if sum(sizes.values()) > self.budget_bytes:
             each = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
-            raise ConfigError(
-                f"{self._config.path}: memory_budget: the pinned models need {format_size(sum(sizes.values()))} "
-                f"({each}), but the budget is {format_size(self.budget_bytes)}. Raise it, or pin fewer"
+            key = ("models", list(sizes)[-1], "pinned")
+            message = (
+                f"the pinned models need {format_size(sum(sizes.values()))} ({each}), but the budget is "
+                f"{format_size(self.budget_bytes)}. Raise memory_budget, or pin fewer"
             )
+            raise ConfigError(Problem(key, message).describe(self._config.document.place(key)))
 
     def _sizes(self, model: Model, located: Located | None, history: History | None) -> tuple[int, int | None]:
         """The least that it needs, and what to expect."""

@@ -103,8 +103,9 @@ def test_a_broken_half_written_or_missing_file_leaves_the_registry_in_force(rout
         ("", "the file is empty"),
         (good[: good.index("  a:")], "no model is indented"),
         (good[: good.index("\n", good.index("--port"))], "must say where to listen"),
+        (good[:-3], "stops in the middle of this line"),
         (good + "idle_tll: 5\n", "Did you mean 'idle_ttl'?"),
-        (pins, "the pinned models need 2.0 GB"),
+        (pins, "registry.yaml:2: models.b.pinned: the pinned models need 2.0 GB"),
     ]:
         router.registry_path.write_text(text)
         answer = router.client.post("/api/reload")
@@ -117,6 +118,14 @@ def test_a_broken_half_written_or_missing_file_leaves_the_registry_in_force(rout
     router.registry_path.write_text(good)
     wait_for(lambda: registry_error(router) is None)
     assert router.ask("a").json()["pid"] == pid
+
+
+def test_an_edit_that_only_shortens_the_file_is_put_in_force(router):
+    router.registry_path.write_text("models: {}\nidle_ttl: 15m\nmax_queue: 100\n")
+    router.start()
+    for text in ("models: {}\nidle_ttl: 15m\nmax_queue: 10\n", "models: {}\nidle_ttl: 15m", "models: {}\n"):
+        router.registry_path.write_text(text)
+        assert router.client.post("/api/reload").status_code == 200
 
 
 def test_a_key_that_needs_a_restart_says_so_and_the_rest_takes_effect(router):
