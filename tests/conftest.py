@@ -1,10 +1,16 @@
 import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.router import Router
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
