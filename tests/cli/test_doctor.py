@@ -25,7 +25,7 @@ def test_a_real_model_is_loaded_and_evicted_beside_a_running_router(router, cli,
 
 
 def test_a_model_that_does_not_load_fails_the_check(cli, hub):
-    hub.publish("acme/damaged", fake_model())
+    hub.publish("acme/damaged", fake_model() | {"model.safetensors": (2).to_bytes(8, "little") + b"{}"})
     result = cli("doctor", "--model", "acme/damaged", env=hub.env, status=1)
     assert "downloaded acme/damaged" in result.stdout
     assert "FAILED: acme/damaged could not be tried" in result.stderr and "failed to start" in result.stderr
