@@ -14,16 +14,13 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from workers.containers import open_media
 from workers.errors import ApiError
 
 Samples = NDArray[np.float32]
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 
-# FFmpeg also reads playlists and concat scripts, which open whatever files and URLs they name. None is listed here,
-# and with no protocol allowed, nothing but the file in hand can be opened.
-_DEMUXERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,amr,asf,au,avi,mpeg,mpegts"
-_SAFE_INPUT = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
 _HINT = "Send wav, mp3, flac, ogg, m4a, mp4 or webm."
 
 
@@ -99,7 +96,7 @@ def _wav_writer(target: IO[bytes], rate: int) -> wave.Wave_write:
 
 
 def _frames(source: "_Source", max_seconds: float) -> Iterator[av.AudioFrame]:
-    with av.open(source, "r", container_options=_SAFE_INPUT, metadata_errors="ignore") as container:
+    with open_media(source) as container:
         if not container.streams.audio:
             return
         seconds = 0.0

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 
 from workers.audio.decoding import Samples, write_wav

@@ -27,7 +27,6 @@ FETCH_TIMEOUT_SECONDS = 30
 # Pillow knows more, but some of those run another program.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # FFmpeg's names for containers that hold their own data. Playlists, such as hls and concat, name files and URLs.
-_AUDIO_CONTAINERS = "wav,mp3,flac,ogg,aac,mov,matroska"
 _VIDEO_CONTAINERS = "mov,matroska,avi"
 
 
@@ -64,10 +63,12 @@ def audio(source: object, spec: LoadSpec) -> io.BytesIO:
     """The sound as a mono WAV file, which mlx-vlm reads without ffmpeg."""
     import av  # slow to import, and few models listen
 
+    from workers.containers import open_media
+
     data = read(source, spec)
     result = io.BytesIO()
     try:
-        with av.open(io.BytesIO(data), "r", container_options={"format_whitelist": _AUDIO_CONTAINERS}) as container:
+        with open_media(io.BytesIO(data)) as container:
             rate = min(container.streams.audio[0].rate, 48000)
             resampler = av.AudioResampler("s16", "mono", rate)
             with wave.open(result, "wb") as out:

@@ -1,4 +1,5 @@
 import random
+import struct
 
 import psutil
 import pytest
@@ -11,6 +12,13 @@ MP3 = ("mp3", "libmp3lame")
 
 def duration(served, audio):
     return served.upload("transcriptions", audio, response_format="verbose_json").json()["duration"]
+
+
+def test_a_tag_that_is_not_utf_8_is_no_obstacle(nemotron):
+    plain = wav(silence(1))
+    tag = b"LIST" + struct.pack("<I", 18) + b"INFOINAM" + struct.pack("<I", 6) + "Cafés\0".encode("latin-1")
+    tagged = b"RIFF" + struct.pack("<I", len(plain) + len(tag) - 8) + plain[8:36] + tag + plain[36:]
+    assert duration(nemotron, tagged) == duration(nemotron, plain)
 
 
 @pytest.mark.parametrize("audio", [b"", b"not audio at all" * 100, wav(b""), wav(silence(1), rate=2)], ids=len)
