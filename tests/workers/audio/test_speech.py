@@ -113,6 +113,10 @@ def test_a_bad_field_is_named_before_any_audio_is_sent(soprano, field):
     assert f"`{next(iter(field))}`" in error_of(soprano.speak(**field), 400)
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b'{"input": "\\ud800"}', b"[" * 100_000], ids=len)
+def test_input_cut_short_in_the_middle_of_an_emoji_is_spoken(soprano):
+    assert soprano.http.post("/v1/audio/speech", content=b'{"input": "Hi \\ud83d"}').status_code == 200
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"input": "\xff"}', b"[" * 100_000], ids=len)
 def test_a_body_that_is_not_a_json_object_is_refused(soprano, body):
     assert "JSON" in error_of(soprano.http.post("/v1/audio/speech", content=body), 400)
