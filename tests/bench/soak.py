@@ -92,7 +92,7 @@ class Soak:
                     self.kills.append((model["id"], time.monotonic()))
                     self.counts["kills"] += 1
 
-    def judge(self):
+    def judge(self, clients):
         if self.counts["hung"]:
             self.findings.append(f"{self.counts['hung']} requests hung")
         for model, began, ended, problem in self.failures:
@@ -100,7 +100,8 @@ class Soak:
             if not (killed and ("SIGKILL" in problem or "ClientPayloadError" in problem)):
                 self.findings.append(f"a request for {model} failed though its worker wasn't killed: {problem}")
         quarter = max(1, len(self.samples) // 4)
-        for index, (what, slack) in enumerate((("bytes of memory", 0), ("descriptors", 50))):
+        # A sample may catch any number of the clients with a connection to a worker. The count at the end is exact.
+        for index, (what, slack) in enumerate((("bytes of memory", 0), ("descriptors", clients))):
             early = max(sample[index] for sample in self.samples[: 2 * quarter])
             late = max(sample[index] for sample in self.samples[-quarter:])
             self.counts[f"{what}, first half"], self.counts[f"{what}, last quarter"] = early, late
@@ -118,7 +119,7 @@ def soak(folder, requests, clients=200, models=20, slots=3, mischief_seconds=1.0
         router.status()
         descriptors = run.process.num_fds()
         asyncio.run(run.run(clients))
-        run.judge()
+        run.judge(clients)
         wait_for(lambda: router.metric("in_flight_requests") + router.metric("queued_requests") == 0)
         run.counts["loads"] = int(router.metric("loads_total"))
         for name in names:

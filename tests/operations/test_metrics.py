@@ -66,8 +66,12 @@ def test_the_series_count_what_happened(used):
 
 def test_the_gauges_show_the_present(used):
     assert used.metric("memory_budget_bytes") == 2e9
-    assert 50e6 < used.metric("worker_memory_bytes", model="a") == used.metric("worker_memory_bytes") < 500e6
-    assert used.metric("memory_charged_bytes") >= used.metric("worker_charged_bytes", model="a") > 50e6
+    # From one scrape, since a reading may come between two.
+    samples = [sample for family in families(used) for sample in family.samples]
+    values = {(each.name.removeprefix("mlx_swap_"), each.labels.get("model")): each.value for each in samples}
+    all_workers = sum(value for (name, _), value in values.items() if name == "worker_memory_bytes")
+    assert 50e6 < values["worker_memory_bytes", "a"] == all_workers < 500e6
+    assert values["memory_charged_bytes", None] >= values["worker_charged_bytes", "a"] > 50e6
     assert used.metric("worker_state", model="a", state="ready") == 1
     assert used.metric("worker_state", model=ODD_NAME, state="unloaded") == 1
     assert used.metric("worker_state") == 5

@@ -59,8 +59,8 @@ def test_each_voice_of_a_blend_is_checked(kokoro, folder):
 
 @needs_extra
 def test_the_language_follows_the_voice_unless_it_is_given(kokoro):
-    spanish = length(kokoro, input="99", voice="ef_dora")
-    assert spanish == length(kokoro, input="99", lang_code="es") != length(kokoro, input="99")
+    spanish = length(kokoro, input="1999", voice="ef_dora")
+    assert spanish == length(kokoro, input="1999", lang_code="es") != length(kokoro, input="1999")
     assert "lang_code" in error_of(kokoro.speak(lang_code="xx"), 400)
 
 
