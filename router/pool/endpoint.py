@@ -1,40 +1,66 @@
-"""Where a model's server listens, and an HTTP client that changes nothing on the way there."""
+"""Where a model's server listens, and an HTTP client that changes nothing on the way there.
 
-from collections.abc import Iterable, Mapping, Sequence
+Only this file leans on undocumented parts of aiohttp's client. `tests/proxy` fails where they change.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import aiohttp
+from aiohttp import hdrs
+from aiohttp.connector import Connection
+from aiohttp.http import StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
 # Below the idle timeout of common servers (2 s and up), so that a request is never written to a closing connection.
 FOREIGN_KEEPALIVE_SECONDS = 1.5
 BUILTIN_KEEPALIVE_SECONDS = 30.0
-CONNECT_TIMEOUT_SECONDS = 30.0
+ONE_WRITE_BYTES = 32 * 1024  # a transport buffers this much without waiting for the server to read
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30.0)
+_READING: dict[str, Any] = {"auto_decompress": False, "max_line_size": 64 * 1024, "max_field_size": 64 * 1024}
+_UNUSED: dict[str, Any] = {"writer": None, "continue100": None, "timer": None, "traces": [], "session": None}
+
+
+class NotConnected(Exception):
+    """Nothing has been sent."""
 
 
 class _BareRequest(aiohttp.ClientRequest):
-    """Adds no header of its own. `skip_auto_headers` would do the same, but sorts and copies for each request."""
+    """Adds no header but `Host`. `skip_auto_headers` would do the same, but sorts and copies for each request."""
 
     _skip_auto_headers = CIMultiDict({"Content-Type": None})
 
+    def update_headers(self, headers: Any) -> None:
+        self.headers = CIMultiDict({hdrs.HOST: self.url.host_port_subcomponent or ""})
+        self.headers.extend(headers or ())
+
     def update_auto_headers(self, skip_auto_headers: Iterable[str] | None) -> None:
         pass
+
+    async def send_with(self, body: bytes, connection: Connection) -> aiohttp.ClientResponse:
+        """In one write. `send` would start a task for the body, so as to read an early answer meanwhile."""
+        assert connection.protocol is not None
+        writer = StreamWriter(connection.protocol, self.loop)
+        await writer.write_headers(f"{self.method} {self.url.raw_path_qs} HTTP/1.1", self.headers)
+        await writer.write_eof(body)
+        return self.response_class(
+            self.method, self.url, request_info=self.request_info, loop=self.loop, stream_writer=writer, **_UNUSED
+        )
 
 
 def _session(connector: aiohttp.BaseConnector, **options: Any) -> aiohttp.ClientSession:
     session = aiohttp.ClientSession(
         connector=connector,
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_SECONDS),
-        auto_decompress=False,
+        timeout=_TIMEOUT,
         cookie_jar=aiohttp.DummyCookieJar(),
         request_class=_BareRequest,
-        max_line_size=64 * 1024,
-        max_field_size=64 * 1024,
+        **_READING,
         **options,
     )
-    # aiohttp would send a GET again after a disconnect, though the worker may have acted on the first.
+    # aiohttp would send a WebSocket's handshake again after a disconnect, though the worker may have acted on the first.
     session._retry_connection = False
     return session
 
@@ -55,6 +81,7 @@ def _url(text: str) -> URL:
 class Endpoint:
     def __init__(self, base_url: str, connector: aiohttp.BaseConnector) -> None:
         self._base_url, self._connector = base_url, connector
+        self._loop = asyncio.get_running_loop()
         self.session = _session(connector)
 
     @classmethod
@@ -72,6 +99,29 @@ class Endpoint:
 
     def url(self, raw_path: str) -> URL:
         return _url(self._base_url + raw_path)
+
+    async def send(
+        self, method: str, raw_path: str, headers: CIMultiDict[str], body: bytes | AsyncIterator[bytes] | None
+    ) -> aiohttp.ClientResponse:
+        """One exchange, without the session: its redirects, cookies and retries cost a tenth of a small request."""
+        small = body if isinstance(body, bytes) and len(body) <= ONE_WRITE_BYTES else None
+        data = None if small else body
+        request = _BareRequest(method, self.url(raw_path), headers=headers, data=data, loop=self._loop)
+        try:
+            connection = await self._connector.connect(request, [], _TIMEOUT)
+        except OSError as error:
+            raise NotConnected(str(error) or "the connection timed out") from error
+        response = None
+        try:
+            assert connection.protocol is not None
+            connection.protocol.set_response_params(skip_payload=method == "HEAD", read_until_eof=True, **_READING)
+            response = await (request.send_with(small, connection) if small else request.send(connection))
+            return await response.start(connection)
+        except BaseException:
+            if response is not None:
+                response.close()  # which also stops sending the body
+            connection.close()
+            raise
 
     async def open_socket(
         self, raw_path: str, headers: Mapping[str, str], protocols: Sequence[str], max_msg_size: int

@@ -10,6 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from router.errors import ApiError
+from router.pool.endpoint import NotConnected
 from router.pool.lease import Lease
 from router.proxy import headers
 from router.proxy.call import Call
@@ -44,7 +45,8 @@ class Relay:
             try:
                 return await self._pass_on(upstream, lease)
             finally:
-                upstream.release()  # closes the connection, unless the answer was read to its end
+                if not upstream.closed:  # at the answer's end, its connection went back to the pool
+                    upstream.close()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             if lease.writing:
                 raise ApiError(499, "client_closed", "The client closed the connection.") from error
@@ -58,14 +60,8 @@ class Relay:
             if size:
                 call.headers["Content-Length"] = str(size)
             try:
-                return await endpoint.session.request(
-                    self._request.method,
-                    endpoint.url(call.raw_path),
-                    headers=call.headers,
-                    data=data if size else None,
-                    allow_redirects=False,
-                )
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                return await endpoint.send(self._request.method, call.raw_path, call.headers, data if size else None)
+            except NotConnected as error:
                 pause = next(pauses, None)
                 if lease.worker is None or pause is None:
                     raise Unreached(call, error) from error
