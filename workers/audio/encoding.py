@@ -35,7 +35,7 @@ FORMATS = {
 }
 
 # Muxers hold back up to several seconds unless told otherwise.
-_PROMPT_MUXING = {"flush_packets": "1", "page_duration": "100000", "cluster_time_limit": "100"}
+_PROMPT_MUXING = {"ogg": {"page_duration": "100000"}, "webm": {"cluster_time_limit": "100"}}
 _UNKNOWN_SIZE = 0xFFFFFFFF
 
 
@@ -116,10 +116,11 @@ class _Pipe:
 
 def _muxed(batches: Iterator[list[av.AudioFrame]], spec: Format, rate: int, whole: bool) -> Iterator[bytes]:
     sink = io.BytesIO() if whole else _Pipe()
-    with av.open(sink, "w", spec.container, container_options=_PROMPT_MUXING) as container:
+    options = {"flush_packets": "1", **_PROMPT_MUXING.get(spec.container or "", {})}
+    with av.open(sink, "w", spec.container, container_options=options) as container:
         stream: Any = container.add_stream(spec.codec, rate, layout="mono")
         if spec.bit_rate:
-            stream.bit_rate = spec.bit_rate
+            stream.codec_context.bit_rate = spec.bit_rate
         position = 0
         for batch in batches:
             for frame in batch:

@@ -69,7 +69,7 @@ def audio(source: object, spec: LoadSpec) -> io.BytesIO:
     result = io.BytesIO()
     try:
         with open_media(io.BytesIO(data)) as container:
-            rate = min(container.streams.audio[0].rate, 48000)
+            rate = min(container.streams.audio[0].codec_context.sample_rate, 48000)
             resampler = av.AudioResampler("s16", "mono", rate)
             with wave.open(result, "wb") as out:
                 out.setparams((1, 2, rate, 0, "NONE", ""))

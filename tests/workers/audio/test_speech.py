@@ -34,7 +34,7 @@ def speak(served, **fields):
 def test_every_line_is_in_one_valid_container(soprano, shape, content_type, codec, stream):
     response = speak(soprano, response_format=shape, extra_body={"stream": stream})
     assert response.response.headers["Content-Type"] == content_type
-    assert av.open(io.BytesIO(response.content)).streams.audio[0].codec.canonical_name == codec
+    assert av.open(io.BytesIO(response.content)).streams.audio[0].codec_context.codec.canonical_name == codec
     samples = decoded(response.content, SOPRANO_RATE)
     padding = 0 if shape in ("wav", "flac") else 2500
     assert SAMPLES <= len(samples) <= SAMPLES + padding

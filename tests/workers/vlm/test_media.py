@@ -167,7 +167,7 @@ def test_compressed_audio_is_decoded_within_its_limit(monkeypatch):
     spec = LoadSpec("model", "vlm", "", "")
     flac = io.BytesIO()
     with av.open(CLIP) as source, av.open(flac, "w", format="flac") as out:
-        stream = out.add_stream("flac", rate=source.streams.audio[0].rate)
+        stream = out.add_stream("flac", rate=source.streams.audio[0].codec_context.sample_rate)
         for frame in [*source.decode(audio=0), None]:
             out.mux(stream.encode(frame))
     with wave.open(media.audio(flac, spec)) as decoded, wave.open(str(CLIP)) as original:
