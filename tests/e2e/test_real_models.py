@@ -55,6 +55,8 @@ def test_twenty_switches_leave_the_memory_of_the_whole_tree_flat(router):
     ]
     sizes = []
     for switch in range(22):
+        if switch % 3 == 0:
+            router.wait_for_spare()  # a worker that was taken before it had done its imports is smaller
         jobs[switch % 3]().raise_for_status()
         if switch % 3 == 0:
             sizes.append(settled_tree_bytes(router))
