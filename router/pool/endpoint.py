@@ -60,7 +60,7 @@ def _session(connector: aiohttp.BaseConnector, **options: Any) -> aiohttp.Client
         **_READING,
         **options,
     )
-    # aiohttp would send a WebSocket's handshake again after a disconnect, though the worker may have acted on the first.
+    # aiohttp would repeat a WebSocket's handshake after a disconnect, though the worker may have acted on the first.
     session._retry_connection = False
     return session
 
