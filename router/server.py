@@ -16,13 +16,13 @@ from functools import partial
 
 from aiohttp import web
 
+from router import tasks
 from router.api import app
 from router.api.metrics import Metrics
 from router.api.service import Service
 from router.config import Config, ConfigError, Sources, load
 from router.journal import Journal
 from router.memory.learned import Learned, state_folder
-from router.pool import tasks
 from router.pool.monitor import Monitor
 from router.pool.pool import Pool
 from router.reloading import Reloader, stamp

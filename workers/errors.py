@@ -4,7 +4,7 @@ import errno
 import traceback
 from typing import Any
 
-from workers.access import Forbidden
+from workers.contract.access import Forbidden
 
 _TYPES = {403: "permission_error", 404: "not_found_error"}
 

@@ -11,7 +11,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from workers import limits, protocol
+from workers import limits
+from workers.contract import protocol
 
 PROGRESS_INTERVAL_SECONDS = 0.25
 

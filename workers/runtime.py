@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from workers import limits, transformers_index
+from workers.contract.kinds import KINDS
+from workers.contract.protocol import LoadSpec
 from workers.host import Host
-from workers.kinds import KINDS
-from workers.protocol import LoadSpec
 
 
 def run(control: socket.socket) -> NoReturn:

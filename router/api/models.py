@@ -9,12 +9,12 @@ from aiohttp import web
 from router.api import guards, status
 from router.api.forward import forward
 from router.api.service import Service
-from router.catalog.names import Target
 from router.config import Model
 from router.errors import ApiError
+from router.models.names import Target
 from router.pool.lease import Lease
 from router.pool.pool import Pool
-from workers.audio.voices import OPENAI_VOICES, list_voices
+from workers.contract.voices import OPENAI_VOICES, list_voices
 
 PREFIX = "/v1/models/"
 _STARTED = int(time.time())

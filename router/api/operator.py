@@ -16,8 +16,8 @@ from router.api import guards, status
 from router.api.service import Service
 from router.config import ConfigError
 from router.errors import ApiError
-from router.pool.output import Output
 from router.pool.pool import Pool
+from router.processes.output import Output
 
 VERSION = importlib.metadata.version("mlx-swap")
 POLL_SECONDS = 0.25

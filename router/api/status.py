@@ -53,7 +53,7 @@ def kind_of(pool: Pool, model: Model) -> str | None:
 
 def models(pool: Pool) -> list[dict[str, Any]]:
     rows = pool.scheduler.table.rows
-    leaving = {worker.job.model.name: worker.job.model for worker in pool.fleet.workers.values() if worker.job}
+    leaving = {worker.plan.model.name: worker.plan.model for worker in pool.fleet.workers.values() if worker.plan}
     in_flight = Counter(lease.model.name for lease in pool.leases.values() if lease.granted_at is not None)
     listed = pool.registry.models
     every = [*listed.values(), *(model for name, model in leaving.items() if name not in listed)]

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from router.pool.lease import Lease
 from router.proxy.call import UPSTREAM_PREFIX
-from workers.kinds import KINDS
+from workers.contract.kinds import KINDS
 
 PREFIX = "mlx_swap_"
 NO_MODEL = "unknown"

@@ -20,11 +20,11 @@ def doctor(
     """Check that an evicted model's memory comes back on this machine."""
     import asyncio
 
-    from router.catalog.download import DownloadFailed
-    from router.catalog.locate import Unusable, locate
     from router.cli import fetching, machine, trial, verdict
     from router.config import ConfigError, Sources, load
     from router.errors import ApiError
+    from router.models.download import DownloadFailed
+    from router.models.locate import Unusable, locate
 
     with failing_on(ConfigError, ApiError):
         registry = load(Sources(config.expanduser() if config else None, no_auth=True))

@@ -9,14 +9,14 @@ from types import FrameType
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from router.catalog import hub
-from router.catalog.download import download
-from router.catalog.names import Names
 from router.cli.terminal import printable, say, size
 from router.config import Config, Model
 from router.config.resolved import HUB_ID
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
+from router.models import hub
+from router.models.download import download
+from router.models.names import Names
 
 
 def choose(config: Config, name: str) -> Model:

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from router import memory
-from router.catalog import detect, hub
 from router.cli.terminal import size
 from router.config import Config
 from router.memory.learned import Learned, state_folder
-from router.pool import blas
-from router.pool.sizing import Sizing
-from workers.kinds import install_step
+from router.models import blas, detect, hub
+from router.models.sizing import Sizing
+from workers.contract.kinds import install_step
 
 PROBE_SECONDS = 120
 _PACKAGES = ("mlx-swap", "mlx", "mlx-audio", "mlx-lm", "mlx-vlm")

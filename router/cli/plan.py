@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from router.catalog.locate import Located, locate_all, why_unusable
 from router.cli.terminal import NOTHING, duration, size
 from router.config import Config, Model
 from router.memory.learned import Learned, state_folder
-from router.pool.sizing import Sizing
+from router.models.locate import Located, locate_all, why_unusable
+from router.models.sizing import Sizing
 
 _HEADINGS = ("MODEL", "KIND", "MEMORY", "FILES", "STAYS", "SOURCE", "ALIASES")
 

@@ -17,10 +17,10 @@ def pull(
     config: options.Registry = None,
 ) -> None:
     """Download models, or bring them up to date. No router is needed."""
-    from router.catalog.download import DownloadFailed
     from router.cli import fetching
     from router.config import ConfigError, Sources, load
     from router.errors import ApiError
+    from router.models.download import DownloadFailed
 
     if not (models or config):
         fail("Name a model, as in `mlx-swap pull openai/whisper-tiny`, or a registry with --config.")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 
 from router.config.values import Budget, Duration, DurationOrAuto, Size, SizeOrOff, Timeout, Words, one_of
 from router.scheduler.policies import POLICIES
-from workers.kinds import KINDS
+from workers.contract.kinds import KINDS
 
 Kind = Annotated[str, one_of(*KINDS)]
 

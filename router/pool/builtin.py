@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from router.pool import blas
+from router.models import blas
+from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.launcher import PYTHON_MODULE
-from router.pool.process import Process
-from router.pool.worker import Job, Worker
-from workers import protocol
+from router.pool.worker import Worker
+from router.processes.launcher import PYTHON_MODULE
+from router.processes.process import Process
+from workers.contract import protocol
 
 _ENVIRONMENT = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
@@ -50,24 +51,24 @@ class BuiltinWorker(Worker):
             with contextlib.suppress(OSError):  # it has died, which is reported in its own right
                 self._control.sendall(protocol.encode("warm", targets=targets))
 
-    def launch(self, job: Job) -> None:
-        self.spawn(job.model.base, job.model.entry.env, blas.is_wanted(job.model))
+    def launch(self, plan: LoadPlan) -> None:
+        self.spawn(plan.model.base, plan.model.entry.env, blas.is_wanted(plan.model))
 
-    async def load(self, job: Job) -> None:
-        model, entry = job.model, job.model.entry
-        assert job.located.kind and self._control
+    async def load(self, plan: LoadPlan) -> None:
+        model, entry = plan.model, plan.model.entry
+        assert plan.located.kind and self._control
         self._folder = self.launcher.make_folder(self.owner)
         socket_path = str(self._folder / "http.sock")
         self.endpoint = Endpoint.unix(socket_path)
         spec = protocol.LoadSpec(
             name=model.name,
-            kind=job.located.kind,
-            path=str(job.located.folder),
+            kind=plan.located.kind,
+            path=str(plan.located.folder),
             socket_path=socket_path,
             repo_id=None if model.folder else entry.model,
             options={key: value for key, value in entry.options.items() if key not in blas.OPTIONS},
-            float32=job.float32,
-            wired_limit_bytes=job.expected_bytes if entry.wire_memory else 0,
+            float32=plan.float32,
+            wired_limit_bytes=plan.expected_bytes if entry.wire_memory else 0,
             trust_remote_code=entry.trust_remote_code,
             allow_paths=None if model.allow_paths is None else list(model.allow_paths),
             allow_remote_media=model.allow_remote_media,

@@ -5,9 +5,10 @@ import asyncio
 import aiohttp
 
 from router.config.variables import PORT
+from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.process import Process
-from router.pool.worker import Job, Worker
+from router.pool.worker import Worker
+from router.processes.process import Process
 
 # The pause between probes is this share of the time waited so far, which bounds what probing adds to any start.
 PAUSE_SHARE = 0.02
@@ -21,15 +22,15 @@ class CommandWorker(Worker):
     _port = 0
     _last_probe = ""
 
-    def launch(self, job: Job) -> None:
-        entry = job.model.entry
+    def launch(self, plan: LoadPlan) -> None:
+        entry = plan.model.entry
         self._port = self.launcher.take_port()
         command = [word.replace(PORT, str(self._port)) for word in entry.command or ()]
         env = {name: value.replace(PORT, str(self._port)) for name, value in entry.env.items()}
-        self.process = Process(self.launcher, self.owner, command, env, job.model.base, self.take_lines)
+        self.process = Process(self.launcher, self.owner, command, env, plan.model.base, self.take_lines)
 
-    async def load(self, job: Job) -> None:
-        entry = job.model.entry
+    async def load(self, plan: LoadPlan) -> None:
+        entry = plan.model.entry
         self.endpoint = Endpoint.tcp(f"http://127.0.0.1:{self._port}")
         url = self.endpoint.url(entry.health_path)
         headers = {"Authorization": f"Bearer {entry.api_key}"} if entry.api_key else {}

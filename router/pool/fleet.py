@@ -5,19 +5,19 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from router import memory
-from router.catalog.locate import Unusable
+from router import memory, tasks
+from router.clock import Clock
 from router.journal import Happening, Journal, What
 from router.memory.learned import Learned, Run
 from router.memory.wired import Baseline, WiredWatch
-from router.pool import tasks
+from router.models.locate import Unusable
+from router.models.plan import LoadPlan
+from router.models.registry import Registry
 from router.pool.builtin import BuiltinWorker
-from router.pool.clock import Clock
 from router.pool.command import CommandWorker
-from router.pool.launcher import Launcher
-from router.pool.output import Output
-from router.pool.registry import Registry
-from router.pool.worker import Job, Worker
+from router.pool.worker import Worker
+from router.processes.launcher import Launcher
+from router.processes.output import Output
 from router.scheduler import commands, events
 from router.scheduler.states import Reason
 from router.units import format_duration, format_size
@@ -55,22 +55,22 @@ class Fleet:
 
     def rewarm_spares(self) -> None:
         for worker in self.workers.values():
-            if isinstance(worker, BuiltinWorker) and worker.job is None:
+            if isinstance(worker, BuiltinWorker) and worker.plan is None:
                 worker.warm(self._registry.warm_targets())
 
     def start(self, command: commands.Start) -> None:
-        job = self._registry.job(command.model, command.expected_bytes)
+        plan = self._registry.plan(command.model, command.expected_bytes)
         output = self.outputs.setdefault(command.model, Output(command.model))
-        if not job.model.builtin:
+        if not plan.model.builtin:
             self.workers[command.worker] = CommandWorker(command.worker, self._launcher, self._clock, output)
         worker = self.workers.get(command.worker) or self._new_builtin(command.worker)
-        worker.job, worker.output, worker.started_at = job, output, self._clock.now()
+        worker.plan, worker.output, worker.started_at = plan, output, self._clock.now()
         if self.system.wired_bytes is not None:
             worker.wired_baseline = Baseline(self.system.wired_bytes, self.measured_bytes())
-        size = f"expecting {format_size(job.expected_bytes)}" if job.expected_bytes else "of unknown size"
+        size = f"expecting {format_size(plan.expected_bytes)}" if plan.expected_bytes else "of unknown size"
         self._journal.record(Happening(What.LOADING, f"loading {command.model}, {size}", command.model))
-        if worker.process or self._launch(worker, lambda: worker.launch(job)):
-            worker.tasks.append(tasks.spawn(self._load(worker, job)))
+        if worker.process or self._launch(worker, lambda: worker.launch(plan)):
+            worker.tasks.append(tasks.spawn(self._load(worker, plan)))
 
     def stop(self, command: commands.Stop) -> None:
         worker = self.workers[command.worker]
@@ -89,9 +89,9 @@ class Fleet:
         for worker in self.workers.values():
             if worker.id in before and not worker.ended.is_set():
                 worker.measured_bytes = sizes.get(worker.owner, worker.measured_bytes)
-                if worker.job and worker.run and worker.measured_bytes > worker.run.peak_bytes:
+                if worker.plan and worker.run and worker.measured_bytes > worker.run.peak_bytes:
                     worker.run.peak_bytes = worker.measured_bytes
-                    self._learned.record(worker.job.fingerprint, worker.job.model.name, worker.run)
+                    self._learned.record(worker.plan.fingerprint, worker.plan.model.name, worker.run)
         # A reading taken while a worker exited may still count it, and would blame other programs for its memory.
         return events.Sampled(self.measured_bytes(), system if before <= self.workers.keys() else None)
 
@@ -128,12 +128,12 @@ class Fleet:
         worker.death = cause
         self._dispatch(events.Died(worker.id, cause))
 
-    async def _load(self, worker: Worker, job: Job) -> None:
+    async def _load(self, worker: Worker, plan: LoadPlan) -> None:
         assert worker.process
-        name = job.model.name
+        name = plan.model.name
         worker.process.set_grace(worker.grace_seconds())
         try:
-            await worker.load(job)
+            await worker.load(plan)
         except OSError as error:
             self._died(worker, f"it could not be set up: {error}")
             return
@@ -150,7 +150,7 @@ class Fleet:
         self._journal.record(Happening(What.LOADED, message, name, size_bytes=size, seconds=seconds))
         if size:
             worker.run = Run(ready_bytes=size, peak_bytes=max(size, peak_bytes), load_seconds=seconds)
-            self._learned.record(job.fingerprint, name, worker.run)
+            self._learned.record(plan.fingerprint, name, worker.run)
             self._registry.publish(name)
         self._dispatch(sample)
 
@@ -159,8 +159,8 @@ class Fleet:
         killed = await worker.process.stop(worker.grace_seconds(), self._clock.now) if worker.process else False
         await worker.close()
         del self.workers[worker.id]
-        if worker.job:
-            name = worker.job.model.name
+        if worker.plan:
+            name = worker.plan.model.name
             if killed:
                 message = f"{name} ignored SIGTERM, and was killed after {format_duration(self._clock.now() - began)}"
                 self._journal.record(Happening(What.KILLED, message, name))
@@ -175,10 +175,10 @@ class Fleet:
             log.info("dropped the spare (%s): freed %s", cause.reason, format_size(worker.measured_bytes))
         self._dispatch(events.Exited(worker.id))
         worker.gone.set()
-        if worker.job and cause.reason is not Reason.SHUTDOWN:
+        if worker.plan and cause.reason is not Reason.SHUTDOWN:
             # Its files may have changed or gone. Looking now keeps that off the path of its next load.
             with contextlib.suppress(Unusable):
-                await self._registry.relocate(worker.job.model)
+                await self._registry.relocate(worker.plan.model)
 
 
 def _epitaph(worker: Worker, name: str, stop: commands.Stop, stop_began: float, now: float) -> Happening:

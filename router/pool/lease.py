@@ -4,9 +4,9 @@ import asyncio
 from types import TracebackType
 from typing import Protocol
 
+from router.clock import Clock
 from router.config import Model
 from router.errors import ApiError
-from router.pool.clock import Clock
 from router.pool.endpoint import Endpoint
 from router.pool.worker import Worker
 

@@ -5,9 +5,9 @@ import logging
 
 from router.errors import ApiError
 from router.journal import Happening, What
-from router.pool.awake import Awake
 from router.pool.lease import Lease
 from router.pool.pool import Pool
+from router.processes.awake import Awake
 from router.scheduler.events import Wedged
 from router.units import format_duration, format_size
 

@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from router.catalog.locate import NoSuchModel, Unusable
+from router import tasks
+from router.clock import Clock
 from router.config import Config, Model
 from router.errors import ApiError
 from router.journal import Happening, Journal, What
 from router.memory.learned import Learned
-from router.pool import tasks
-from router.pool.clock import Clock
-from router.pool.downloads import Downloads
+from router.models.downloads import Downloads
+from router.models.locate import NoSuchModel, Unusable
+from router.models.registry import Registry
 from router.pool.endpoint import Endpoint
 from router.pool.fleet import Fleet
-from router.pool.launcher import Launcher
 from router.pool.lease import Lease
-from router.pool.registry import Registry
+from router.processes.launcher import Launcher
 from router.scheduler import Scheduler, commands, events, refusals
 from router.scheduler.states import State
 from router.units import format_duration, format_size

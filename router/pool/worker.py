@@ -2,31 +2,18 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
-from router.catalog.locate import Located
-from router.config import Model
+from router.clock import Clock
 from router.memory.learned import Run
 from router.memory.wired import Baseline
-from router.pool.clock import Clock
+from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.guard import DEFAULT_GRACE_SECONDS
-from router.pool.launcher import Launcher
-from router.pool.output import Output
-from router.pool.process import Process
+from router.processes.guard import DEFAULT_GRACE_SECONDS
+from router.processes.launcher import Launcher
+from router.processes.output import Output
+from router.processes.process import Process
 
 GRACE_SECONDS_PER_BYTE = 1 / 10**9
-
-
-@dataclass(frozen=True)
-class Job:
-    """What a worker is to load."""
-
-    model: Model
-    located: Located
-    fingerprint: str
-    float32: bool
-    expected_bytes: int
 
 
 class Worker(ABC):
@@ -34,7 +21,7 @@ class Worker(ABC):
         self.id = worker_id
         self.owner = str(worker_id)
         self.launcher, self.clock, self.output = launcher, clock, output
-        self.job: Job | None = None
+        self.plan: LoadPlan | None = None
         self.process: Process | None = None
         self.endpoint: Endpoint | None = None
         self.tasks: list[asyncio.Task[None]] = []
@@ -51,11 +38,11 @@ class Worker(ABC):
         self.gone = asyncio.Event()
 
     @abstractmethod
-    def launch(self, job: Job) -> None:
+    def launch(self, plan: LoadPlan) -> None:
         """Start the process. A spare has one already, and isn't launched."""
 
     @abstractmethod
-    async def load(self, job: Job) -> None:
+    async def load(self, plan: LoadPlan) -> None:
         """Return once it serves. If it dies first, wait to be cancelled."""
 
     @abstractmethod
@@ -68,9 +55,9 @@ class Worker(ABC):
         return f" Last output: {output}" if output else ""
 
     def grace_seconds(self) -> float:
-        if self.job and self.job.model.entry.stop_timeout is not None:
-            return self.job.model.entry.stop_timeout
-        size = max(self.measured_bytes, self.job.expected_bytes if self.job else 0)
+        if self.plan and self.plan.model.entry.stop_timeout is not None:
+            return self.plan.model.entry.stop_timeout
+        size = max(self.measured_bytes, self.plan.expected_bytes if self.plan else 0)
         return DEFAULT_GRACE_SECONDS + size * GRACE_SECONDS_PER_BYTE
 
     def take_lines(self, lines: list[bytes]) -> None:

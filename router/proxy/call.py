@@ -10,9 +10,9 @@ from urllib.parse import unquote
 from aiohttp import web
 from multidict import CIMultiDict
 
-from router.catalog.names import Names, Target
 from router.config import Model
 from router.errors import ApiError
+from router.models.names import Names, Target
 from router.proxy import headers
 from router.proxy.body import BLOCK_BYTES, Body, Splice, apply_splices
 from router.proxy.fields import Fields

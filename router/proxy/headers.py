@@ -6,7 +6,7 @@ from urllib.parse import quote
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 
 from router.config import Model
-from workers.protocol import MODEL_HEADER
+from workers.contract.protocol import MODEL_HEADER
 
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"}
 _HOP_BY_HOP |= {"proxy-authenticate", "proxy-authorization"}

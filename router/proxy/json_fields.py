@@ -11,7 +11,7 @@ from typing import IO, Any
 import orjson
 
 from router.errors import ApiError
-from router.pool.launcher import PYTHON_MODULE
+from router.processes.launcher import PYTHON_MODULE
 from router.proxy import json_outline
 from router.proxy.body import BLOCK_BYTES, Body, Splice
 from router.proxy.fields import READ_FIELDS, Fields, Span

@@ -14,7 +14,7 @@ from router.pool.pool import Pool
 from router.pool.worker import Worker
 from router.proxy.call import Call
 from router.proxy.relay import Unreached, worker_failed
-from workers.protocol import SOCKET_BUSY, SOCKET_IDLE
+from workers.contract.protocol import SOCKET_BUSY, SOCKET_IDLE
 
 LARGEST_MESSAGE_BYTES = 16 * 2**20
 _REFUSED_BYTES = LARGEST_MESSAGE_BYTES + 1  # aiohttp's limit is the first size that it refuses

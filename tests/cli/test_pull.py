@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from router.catalog.hub import cached_snapshot
+from router.models.hub import cached_snapshot
 from tests.support.hub import fake_model
 from tests.support.models import MINILM
 

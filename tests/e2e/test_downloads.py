@@ -16,7 +16,7 @@ def hub(tmp_path):
 
 
 def downloaders(router):
-    return [each.pid for each in router.tree() if "router.catalog.download" in each.cmdline()]
+    return [each.pid for each in router.tree() if "router.models.download" in each.cmdline()]
 
 
 def test_a_model_is_downloaded_with_progress_and_later_starts_without_the_hub(router, hub, threads):

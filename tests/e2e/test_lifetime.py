@@ -15,7 +15,7 @@ from tests.support.router import IN_OWN_SESSION, MLX_SWAP, clean_environment, is
 
 def guard_of(router):
     return next(
-        (each for each in router.tree() if is_running(each.pid) and "router.pool.guard" in each.cmdline()), None
+        (each for each in router.tree() if is_running(each.pid) and "router.processes.guard" in each.cmdline()), None
     )
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from router.pool.awake import LINGER_SECONDS, Awake
+from router.processes.awake import LINGER_SECONDS, Awake
 from tests.support.router import is_running, wait_for
 
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 
-from workers.protocol import LoadSpec, encode
+from workers.contract.protocol import LoadSpec, encode
 
 OPENBLAS = ctypes.util.find_library("openblas") if sys.platform == "linux" else None
 

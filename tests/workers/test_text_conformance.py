@@ -10,7 +10,7 @@ from tests.support.models import SMOLLM, snapshot
 from tests.workers.chat import scripted
 from tests.workers.chat.clients import NAME, connect, error_of, events_of, user
 from tests.workers.chat.scripted import DICE, HELLO, IDS, TOOLS
-from workers.protocol import MODEL_HEADER
+from workers.contract.protocol import MODEL_HEADER
 
 
 @pytest.fixture(scope="module", params=["chat", "vlm"])

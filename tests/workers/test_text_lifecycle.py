@@ -181,8 +181,8 @@ def test_an_unknown_architecture_fails_the_load_by_name(kind, tmp_path):
 SPARE = """
 import importlib, json, os, socket, sys, threading
 from workers.host import Host
-from workers.kinds import KINDS
-from workers.protocol import LoadSpec
+from workers.contract.kinds import KINDS
+from workers.contract.protocol import LoadSpec
 
 kind, architecture, path, socket_path, body = sys.argv[1:]
 module = importlib.import_module(KINDS[kind].module)

@@ -15,8 +15,8 @@ import mlx.core as mx
 from workers.audio import phonemes
 from workers.audio.decoding import Samples
 from workers.audio.speaker import Script, Speaker, to_samples
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
-from workers.protocol import LoadSpec
 
 DEFAULT_VOICE = "af_heart"
 MAX_PHONEMES = 510

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from workers.contract.kinds import EXTRA_MODULES, install_step
 from workers.errors import ApiError
-from workers.kinds import EXTRA_MODULES, install_step
 
 TAGGER = "en_core_web_sm"
 

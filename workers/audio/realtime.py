@@ -15,8 +15,8 @@ from workers.audio.listeners import Listener, listener
 from workers.audio.realtime_settings import Settings
 from workers.audio.sockets import Socket, Transcriber
 from workers.audio.turns import BYTES_PER_MS, Microphone, Started, Stopped, TurnDetector
+from workers.contract.protocol import MODEL_HEADER
 from workers.errors import ApiError
-from workers.protocol import MODEL_HEADER
 
 # Uncommitted audio is held in memory.
 MAX_TURN_SECONDS = 1800

@@ -10,8 +10,8 @@ from workers.audio import upstream
 from workers.audio.decoding import Recording
 from workers.audio.fields import present
 from workers.audio.transcript import Ask, Segment, Transcript
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
-from workers.protocol import LoadSpec
 
 # Without chunks, attention over a long recording takes more memory than any machine has.
 CHUNK_SECONDS = 30.0

@@ -8,11 +8,11 @@ from typing import IO
 
 import aiohttp
 
-from workers import access
 from workers.audio import decoding
 from workers.audio.decoding import Recording
+from workers.contract import access
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
-from workers.protocol import LoadSpec
 
 MAX_REFERENCE_SECONDS = 600
 MAX_DOWNLOAD_BYTES = 64 * 2**20

@@ -17,8 +17,8 @@ from workers.audio.decoding import Recording
 from workers.audio.inference import Inference
 from workers.audio.speaker import to_samples
 from workers.audio.uploads import read_form
+from workers.contract.protocol import LoadSpec
 from workers.host import Host
-from workers.protocol import LoadSpec
 from workers.text.huggingface import govern_remote_code
 
 # Both tracks go back inside one JSON body, which at this length is about 460 MB.

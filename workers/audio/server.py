@@ -13,10 +13,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from workers.audio.inference import Inference
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError, explain
 from workers.host import Host
 from workers.payloads import event, json_response, line
-from workers.protocol import LoadSpec
 
 MAX_JSON_BYTES = 64 * 2**20
 # The router drops connections that it no longer wants. One closed from this end could fail a request.

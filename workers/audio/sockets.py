@@ -12,8 +12,8 @@ from workers.audio import decoding, server, turns
 from workers.audio.inference import Inference
 from workers.audio.recognizer import Recognizer
 from workers.audio.transcript import Ask, Transcript
+from workers.contract.protocol import SOCKET_BUSY, SOCKET_IDLE, LoadSpec
 from workers.errors import explain
-from workers.protocol import SOCKET_BUSY, SOCKET_IDLE, LoadSpec
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 # A client that stops sending in mid-speech, as on mute, has finished. Otherwise it would hold the model for ever.

@@ -9,11 +9,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from workers.audio import upstream, voices
+from workers.audio import upstream
 from workers.audio.decoding import Recording, Samples
 from workers.audio.fields import present
+from workers.contract import voices
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
-from workers.protocol import LoadSpec
 
 # Others have a `speed` parameter too, but ignore it, refuse it, know only a few values or shift the pitch.
 _PACE_THEMSELVES = ("kokoro", "kitten_tts", "melotts")

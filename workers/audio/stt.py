@@ -13,9 +13,9 @@ from workers.audio.recognizer import Recognizer
 from workers.audio.sockets import Transcriber
 from workers.audio.transcript import Ask, Transcript
 from workers.audio.uploads import read_form
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
 from workers.host import Host
-from workers.protocol import LoadSpec
 
 MAX_AUDIO_SECONDS = 8 * 3600
 FORMATS = ("json", "text", "srt", "vtt", "verbose_json", "ndjson")

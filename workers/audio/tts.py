@@ -17,9 +17,9 @@ from workers.audio.fields import Fields, present
 from workers.audio.inference import Inference
 from workers.audio.kokoro import Kokoro
 from workers.audio.speaker import Script, Speaker
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
 from workers.host import Host
-from workers.protocol import LoadSpec
 
 
 def warm(architecture: str | None) -> Iterator[None]:

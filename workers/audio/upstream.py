@@ -10,9 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
 from workers.precision import widen
-from workers.protocol import LoadSpec
 from workers.text.huggingface import govern_remote_code
 
 # In steps, the deepest first, because a load can only cut in between two of them.

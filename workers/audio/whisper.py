@@ -14,8 +14,8 @@ from workers.audio.decoding import Recording, Samples
 from workers.audio.fields import present
 from workers.audio.recognizer import Recognizer, read_result
 from workers.audio.transcript import Ask, Transcript
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
-from workers.protocol import LoadSpec
 
 IMPORTS = (
     "transformers:WhisperTokenizer",

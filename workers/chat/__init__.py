@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from importlib import import_module
 
+from workers.contract.protocol import LoadSpec
 from workers.host import Host
-from workers.protocol import LoadSpec
 from workers.text import huggingface
 
 

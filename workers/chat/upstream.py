@@ -22,10 +22,10 @@ from mlx_lm.models.cache import LRUPromptCache
 from transformers import AutoTokenizer
 
 from workers.chat.request import ChatOptions, ChatRequest, TextRequest
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
 from workers.host import Host
 from workers.precision import widen
-from workers.protocol import LoadSpec
 from workers.text import checkpoint
 from workers.text.fields import read_options
 from workers.text.huggingface import govern_remote_code

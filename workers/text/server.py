@@ -11,11 +11,11 @@ from urllib.parse import unquote
 import uvloop
 from aiohttp import web
 
+from workers.contract.kinds import KINDS
+from workers.contract.protocol import MODEL_HEADER, LoadSpec
 from workers.errors import ApiError, explain
 from workers.host import Host
-from workers.kinds import KINDS
 from workers.payloads import event, json_response, parse_object
-from workers.protocol import MODEL_HEADER, LoadSpec
 from workers.text.fields import without_nulls
 
 # Longer than the router keeps a connection, so that this side never closes one that is about to be reused.

@@ -10,10 +10,10 @@ from fastapi import HTTPException
 from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel, ValidationError
 
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
 from workers.host import Host
 from workers.payloads import event
-from workers.protocol import LoadSpec
 from workers.text.fields import read_options
 from workers.text.refusals import invalid, unsupported
 from workers.text.server import Answer, Call, Events

@@ -15,9 +15,9 @@ from urllib.parse import unquote, urlsplit
 import httpx
 from PIL import Image, ImageOps
 
-from workers import access
+from workers.contract import access
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
-from workers.protocol import LoadSpec
 
 MAX_MEDIA_BYTES = 256 * 2**20
 MAX_IMAGE_PIXELS = 64_000_000

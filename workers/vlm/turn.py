@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from workers.access import Forbidden
+from workers.contract.access import Forbidden
 from workers.errors import ApiError
 from workers.text.stops import StopScanner
 from workers.vlm.request import Prepared

@@ -20,10 +20,10 @@ from fastapi import HTTPException
 from mlx_vlm import embedding_loader, server, tools, utils
 from mlx_vlm.server import anthropic, embeddings, generation, openai, reranking, responses_state, schemas
 
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
 from workers.host import Host
 from workers.precision import widen
-from workers.protocol import LoadSpec
 from workers.text import checkpoint
 from workers.text.huggingface import govern_remote_code
 from workers.text.refusals import check_prompt_length, refuse_absurd_prompt, unsupported

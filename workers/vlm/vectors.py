@@ -17,10 +17,10 @@ import mlx.core as mx
 import numpy as np
 from pydantic import Field
 
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
 from workers.host import Host
 from workers.precision import widen
-from workers.protocol import LoadSpec
 from workers.text.fields import REFUSED, Fields, Options, Positive, Refusals, read_options, refuse_unsupported
 from workers.text.refusals import unsupported
 from workers.text.server import Answer, Call

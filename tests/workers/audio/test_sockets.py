@@ -7,7 +7,7 @@ from websockets.exceptions import ConnectionClosedError, ConnectionClosedOK
 
 from tests.support.audio import CLIP_WORDS, words
 from tests.workers.audio.clients import clip_pcm, receive_until, silence
-from workers.protocol import MODEL_HEADER, SOCKET_BUSY, SOCKET_IDLE
+from workers.contract.protocol import MODEL_HEADER, SOCKET_BUSY, SOCKET_IDLE
 
 CAPTIONS = "/v1/audio/transcriptions/realtime"
 

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from workers.audio.voices import OPENAI_VOICES, list_voices, nearest_voice
+from workers.contract.voices import OPENAI_VOICES, list_voices, nearest_voice
 
 
 def test_voices_are_found_in_files_archives_and_the_config(tmp_path):
@@ -30,5 +30,5 @@ def test_openais_voices_map_to_english_ones_of_the_same_kind():
 
 
 def test_listing_voices_needs_only_the_standard_library(request):
-    command = [sys.executable, "-S", "-c", "import workers.audio.voices"]
+    command = [sys.executable, "-S", "-c", "import workers.contract.voices"]
     assert subprocess.run(command, cwd=request.config.rootpath).returncode == 0

@@ -11,7 +11,7 @@ import openai
 import psutil
 
 from tests.support.worker import DirectWorker
-from workers.protocol import MODEL_HEADER
+from workers.contract.protocol import MODEL_HEADER
 
 NAME = "the-model"
 

@@ -12,8 +12,8 @@ import pytest
 
 from tests.workers.chat.clients import NAME, connect, error_of, user
 from tests.workers.vlm.samples import data_url, mp4, png, smolvlm, tiny_smolvlm
+from workers.contract.protocol import LoadSpec
 from workers.errors import ApiError
-from workers.protocol import LoadSpec
 from workers.vlm import media
 
 CLIP = Path(__file__).parents[2] / "data/clip.wav"

@@ -1,6 +1,6 @@
 """Downloading a model. The router runs this as a process, which keeps the hub's client out of its memory and GIL.
 
-`python -m router.catalog.download REPO REVISION [--code]` prints a JSON object a line: progress, or an error.
+`python -m router.models.download REPO REVISION [--code]` prints a JSON object a line: progress, or an error.
 """
 
 import json
@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from router.catalog import hub
-from router.catalog.weights import MLX_SUFFIXES
+from router.models import hub
+from router.models.weights import MLX_SUFFIXES
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi

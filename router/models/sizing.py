@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 
 from router import memory
-from router.catalog.locate import Located
 from router.config import Config, ConfigError, Model
 from router.config.problems import Problem
 from router.config.resolved import digest
 from router.memory.learned import History, Learned
-from router.pool import blas
+from router.models import blas
+from router.models.locate import Located
 from router.scheduler.events import Limits, Profile
 from router.units import format_size
-from workers.kinds import KINDS
+from workers.contract.kinds import KINDS
 
 AUTO_BUDGET_SHARE = 0.75
 WEIGHTS_FACTOR = 1.1  # for caches and activations

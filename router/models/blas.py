@@ -6,7 +6,7 @@ import sys
 from functools import cache
 
 from router.config import Model
-from workers.kinds import KINDS
+from workers.contract.kinds import KINDS
 
 # Idle OpenBLAS threads spin for 2 to this power cycles. Its default, a tenth of a second, starves other workers.
 SPIN_EXPONENT = "18"

@@ -7,12 +7,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from router.catalog.download import NO_SUCH_MODEL
-from router.catalog.locate import NoSuchModel, Unusable
+from router.clock import Clock
 from router.config import Model
-from router.pool.clock import Clock
-from router.pool.launcher import PYTHON_MODULE, Launcher
-from router.pool.process import Process
+from router.models.download import NO_SUCH_MODEL
+from router.models.locate import NoSuchModel, Unusable
+from router.processes.launcher import PYTHON_MODULE, Launcher
+from router.processes.process import Process
 
 MOST_UNLISTED_AT_ONCE = 4  # each is a process, and clients can make up any number of names
 NICENESS = 10
@@ -57,7 +57,7 @@ class Downloads:
 
     async def _run(self, model: Model, progress: Progress) -> None:
         entry = model.entry
-        command = [*PYTHON_MODULE, "router.catalog.download", entry.model or "", entry.revision or ""]
+        command = [*PYTHON_MODULE, "router.models.download", entry.model or "", entry.revision or ""]
         command += ["--code"] if entry.trust_remote_code else []
         # The token and endpoint may be the model's own, but the cache must be where the router looks.
         env = {name: value for name, value in entry.env.items() if name in ("HF_TOKEN", "HF_ENDPOINT")}

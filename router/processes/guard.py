@@ -1,6 +1,6 @@
 """The guard: a process that outlives the router just long enough to stop its workers.
 
-`python -m router.pool.guard TOKEN FOLDER` reads lines from the router, `PID OWNER GRACE_SECONDS` for a worker and
+`python -m router.processes.guard TOKEN FOLDER` reads lines from the router, `PID OWNER GRACE_SECONDS` for a worker and
 `PID` alone once it has gone. The pipe closes however the router ends. Workers that it was never told of are found by
 their mark, so there is no moment at which one is unguarded.
 """
@@ -29,7 +29,7 @@ def _main(token: str, folder: str) -> None:
 
 
 def _stop_all(token: str, workers: dict[int, list[str]]) -> None:
-    from router.pool.trees import Trees, is_alive, send_signal
+    from router.processes.trees import Trees, is_alive, send_signal
 
     grace_seconds = {owner: float(grace) for owner, grace in workers.values()}
     began = time.monotonic()

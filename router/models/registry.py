@@ -5,16 +5,16 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from router.catalog.locate import Located, locate, locate_all, missing_extra, why_unusable
-from router.catalog.names import Names, kinds_serving
 from router.config import Config, Model
 from router.errors import ApiError
 from router.memory.learned import Learned
-from router.pool import blas
-from router.pool.sizing import Sizing
-from router.pool.worker import Job
+from router.models import blas
+from router.models.locate import Located, locate, locate_all, missing_extra, why_unusable
+from router.models.names import Names, kinds_serving
+from router.models.plan import LoadPlan
+from router.models.sizing import Sizing
 from router.scheduler.events import Configured, Event
-from workers.kinds import KINDS
+from workers.contract.kinds import KINDS
 
 log = logging.getLogger(__name__)
 
@@ -82,10 +82,10 @@ class Registry:
             self._sizing = Sizing(self.config, self._learned, self.located)
             self._dispatch(Configured(limits=self._sizing.limits()))
 
-    def job(self, name: str, expected_bytes: int) -> Job:
+    def plan(self, name: str, expected_bytes: int) -> LoadPlan:
         model, located = self.models[name], self.located[name]
         fingerprint = self._sizing.fingerprint(model, located)
-        return Job(model, located, fingerprint, self._sizing.float32(model, located), expected_bytes)
+        return LoadPlan(model, located, fingerprint, self._sizing.float32(model, located), expected_bytes)
 
     def warm_targets(self) -> list[tuple[str, str | None]]:
         """What a spare should import. mlx-vlm would multiply its size, so it is left out unless nothing else runs."""

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from router.pool.trees import Trees
+from router.processes.trees import Trees
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Launcher:
 
     def _start_guard(self) -> subprocess.Popen[bytes]:
         guard = subprocess.Popen(
-            [*PYTHON_MODULE, "router.pool.guard", self.trees.token, str(self._folder)],
+            [*PYTHON_MODULE, "router.processes.guard", self.trees.token, str(self._folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from workers.kinds import EXTRA_MODULES, KINDS
+from workers.contract.kinds import EXTRA_MODULES, KINDS
 
 # SAM-Audio, the one family that the separation worker runs, has no model_type. The worker looks for these too.
 _SEPARATION_KEYS = frozenset({"audio_codec", "transformer"})

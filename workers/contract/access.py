@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from workers.protocol import LoadSpec
+from workers.contract.protocol import LoadSpec
 
 
 class Forbidden(Exception):

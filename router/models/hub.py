@@ -5,7 +5,7 @@ import fcntl
 import os
 from pathlib import Path
 
-from router.catalog import weights
+from router.models import weights
 
 
 def cache_folder() -> Path:

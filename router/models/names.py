@@ -8,8 +8,8 @@ from router.config import Config, Model
 from router.config.resolved import HUB_ID, absolute
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
-from workers.access import is_within
-from workers.kinds import KINDS
+from workers.contract.access import is_within
+from workers.contract.kinds import KINDS
 
 LONGEST_NAME = 1024
 

@@ -1,9 +1,9 @@
 import pytest
 
-from router.catalog.names import Names
 from router.config import Config
 from router.config.schema import Settings
 from router.errors import ApiError
+from router.models.names import Names
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from router.catalog import hub
-from router.catalog.locate import Unusable, locate
 from router.config import Config
 from router.config.schema import Entry, Settings
+from router.models import hub
+from router.models.locate import Unusable, locate
 
 SNAPSHOT = "hub/models--acme--one/snapshots/abc"
 

@@ -5,11 +5,11 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from router.catalog import detect, hub, weights
-from router.catalog.weights import Weights
 from router.config import Model
 from router.config.resolved import HUB_ID
-from workers.kinds import KINDS, install_step
+from router.models import detect, hub, weights
+from router.models.weights import Weights
+from workers.contract.kinds import KINDS, install_step
 
 
 class Unusable(Exception):

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from router.catalog import detect
-from router.catalog.locate import Unusable, locate
 from router.config import Config
 from router.config.schema import Entry, Settings
+from router.models import detect
+from router.models.locate import Unusable, locate
 from tests.support.models import MINILM, RERANKER, SMOLLM, SMOLVLM, WHISPER, snapshot
 
 

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from router.pool.guard import DEFAULT_GRACE_SECONDS
-from router.pool.launcher import Launcher
-from router.pool.output import LONGEST_LINE_BYTES, readable
-from router.pool.trees import send_signal
+from router.processes.guard import DEFAULT_GRACE_SECONDS
+from router.processes.launcher import Launcher
+from router.processes.output import LONGEST_LINE_BYTES, readable
+from router.processes.trees import send_signal
 
 _READ_BYTES = 64 * 1024
 _LAST_LINES = 5

@@ -1,0 +1,1 @@
+"""Process trees: starting, watching and ending them. Nothing here knows of models."""
