@@ -49,6 +49,15 @@ KINDS = {
     "rerank": Kind("workers.vlm", ("/v1/rerank",), max_concurrency=8, extra="vlm", faster_in_float32=True),
 }
 
+# What the JSON body of a built-in model's route must have, not null. A request without it loads nothing.
+REQUIRED_FIELDS = {
+    "/v1/chat/completions": ("messages",),
+    "/v1/completions": ("prompt",),
+    "/v1/embeddings": ("input",),
+    "/v1/rerank": ("query", "documents"),
+    "/v1/audio/speech": ("input",),
+}
+
 # The imports that show an extra is installed.
 EXTRA_MODULES = {"vlm": ("mlx_vlm",), "kokoro": ("phonemizer", "espeakng_loader")}
 
