@@ -45,12 +45,20 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class Check:
+    """Something is about to be evicted for this model: see that it can still load, and answer with `Checked`."""
+
+    model: str
+
+
+@dataclass(frozen=True)
 class Start:
     """Load a model, in the spare of this id if there is one, or else in a new process."""
 
     worker: int
     model: str
     expected_bytes: int
+    prefetch: bool = False  # nobody has asked for it yet
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,26 @@ class Stop:
     worker: int
     cause: Cause
     idle_seconds: float = 0.0
+    save_prompts: bool = False
+
+
+@dataclass(frozen=True)
+class Allow:
+    """The answer to each `Wants` and `Rests`, sent again whenever it changes."""
+
+    worker: int
+    size_bytes: int  # what it may hold
+    most_bytes: int | None  # the most that it could ever get; None for no limit
+    coming: bool = False  # room is being freed for it
+    make_way: bool = False  # it is to hand back the requests that wait for memory, so that it can drain
+
+
+@dataclass(frozen=True)
+class Guessed:
+    """A prefetched model got its first request, or was stopped without one."""
+
+    model: str
+    used: bool
 
 
 @dataclass(frozen=True)
@@ -91,4 +119,19 @@ class WakeAt:
     time: float
 
 
-Command = Grant | Reject | Cut | Fetch | Start | StartSpare | Warm | Stop | Changed | Notice | WakeAt
+Command = (
+    Grant
+    | Reject
+    | Cut
+    | Fetch
+    | Check
+    | Start
+    | StartSpare
+    | Warm
+    | Stop
+    | Allow
+    | Guessed
+    | Changed
+    | Notice
+    | WakeAt
+)

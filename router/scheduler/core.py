@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from router.scheduler import events, refusals, turns
-from router.scheduler.commands import Cause, Command, Refusal, Reject, WakeAt
+from router.scheduler.commands import Allow, Cause, Command, Refusal, Reject, WakeAt
 from router.scheduler.events import Limits, Profile
 from router.scheduler.placement import Placement
 from router.scheduler.pressure import Pressure
@@ -39,6 +39,9 @@ class Scheduler:
             events.Unload: self._unload,
             events.Shutdown: self._shutdown,
             events.Tick: self._tick,
+            events.Wants: self._allow,
+            events.Rests: self._allow,
+            events.Wish: self._wish,
         }
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
@@ -60,6 +63,14 @@ class Scheduler:
             table.commands.append(WakeAt(self._wake_at))
         commands, table.commands = table.commands, []
         return commands
+
+    def _allow(self, event: events.Wants | events.Rests) -> None:
+        self.table.commands.append(Allow(event.worker, event.size_bytes, None))
+
+    def _wish(self, event: events.Wish) -> None:
+        if row := self.table.rows.get(event.model):
+            row.preloading = row.worker is None
+            self.table.touch(row)
 
     def _tick(self, _: events.Tick) -> None:
         self._wake_at = math.inf

@@ -15,6 +15,7 @@ class Limits:
     policy: str = "lru"
     fair_wait_seconds: float | None = None  # None: the two load times added
     spares: int = 0
+    prefetch: str = "free"  # "free", "swap" or "off"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Profile:
     queue_timeout_seconds: float = 600.0
     load_timeout_seconds: float = 300.0
     drain_timeout_seconds: float = math.inf
+    priority: str = "normal"  # of a request that states none
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Arrived:
     label: str = "a request"
     keep_alive_seconds: float | None = None
     uncapped: bool = False  # not held back by max_concurrency
+    priority: str | None = None  # "high", "normal" or "low"; None takes the model's
+    key: str = ""  # tells one client from another, and is never shown
+    waited_seconds: float = 0.0  # for a request that is queued again, so that it keeps its standing
 
 
 @dataclass(slots=True)
@@ -72,6 +77,14 @@ class Fetched:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """The answer to `Check`. With an error, the model's waiters are refused and nothing is evicted."""
+
+    model: str
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Warmed:
     """A spare has done its imports."""
 
@@ -82,6 +95,23 @@ class Warmed:
 class Ready:
     worker: int
     measured_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Wants:
+    """A worker asks to be charged this much in all. It replaces its last `Wants` or `Rests`."""
+
+    worker: int
+    size_bytes: int
+    waiting: int = 0  # how many of its requests are held up for lack of memory
+
+
+@dataclass(frozen=True)
+class Rests:
+    """A worker is idle at this size, and gives up the rest of its charge."""
+
+    worker: int
+    size_bytes: int
 
 
 @dataclass(frozen=True)
@@ -114,6 +144,13 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class Wish:
+    """An operator wants the model loaded. That stands until it is, until the load fails, or until `Unload`."""
+
+    model: str
+
+
+@dataclass(frozen=True)
 class Unload:
     model: str
     force: bool = False
@@ -130,5 +167,21 @@ class Tick:
 
 
 Event = (
-    Configured | Arrived | Left | Fetched | Warmed | Ready | Died | Wedged | Exited | Sampled | Unload | Shutdown | Tick
+    Configured
+    | Arrived
+    | Left
+    | Fetched
+    | Checked
+    | Warmed
+    | Ready
+    | Wants
+    | Rests
+    | Died
+    | Wedged
+    | Exited
+    | Sampled
+    | Wish
+    | Unload
+    | Shutdown
+    | Tick
 )

@@ -24,6 +24,9 @@ TRANSITIONS = {
 }
 
 
+PRIORITIES = ("high", "normal", "low")
+
+
 class IllegalTransition(Exception):
     pass
 

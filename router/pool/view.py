@@ -1,0 +1,153 @@
+"""What is loaded, what it costs, and what each request waits for. Only this reads the scheduler's table."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from router.clock import Clock
+from router.config import Model
+from router.models.downloads import Downloads
+from router.models.registry import Registry
+from router.pool.builtin import BuiltinWorker
+from router.pool.fleet import Fleet
+from router.pool.lease import Lease
+from router.scheduler import Scheduler, refusals, turns
+from router.scheduler.states import PRIORITIES, State
+
+Status = dict[str, Any]
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+class View:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        registry: Registry,
+        fleet: Fleet,
+        downloads: Downloads,
+        leases: Mapping[int, Lease],
+        clock: Clock,
+    ) -> None:
+        self._table, self._pressure = scheduler.table, scheduler.pressure
+        self._registry, self._fleet, self._downloads = registry, fleet, downloads
+        self._leases, self._clock = leases, clock
+
+    @property
+    def is_shutting_down(self) -> bool:
+        return self._table.shutdown_at is not None
+
+    @property
+    def budget_bytes(self) -> float:
+        return self._table.limits.budget_bytes
+
+    def state_of(self, name: str) -> State:
+        """A `url` model is always ready, as far as the router knows."""
+        row = self._table.rows.get(name)
+        return row.state if row else State.READY if name in self._registry.models else State.UNLOADED
+
+    def kind_of(self, model: Model) -> str | None:
+        files = self._registry.located.get(model.name)
+        return (files.kind if files else None) or model.entry.kind
+
+    def worker_of(self, name: str) -> int | None:
+        row = self._table.rows.get(name)
+        return row.worker.id if row and row.worker else None
+
+    def is_unused(self, name: str) -> bool:
+        """Whether the scheduler knows the model, and has no worker, download or waiter for it."""
+        row = self._table.rows.get(name)
+        return row is not None and not (row.queue or row.worker or row.state is State.DOWNLOADING)
+
+    def memory(self) -> Status:
+        table, system = self._table, self._fleet.system
+        return {
+            "budget_bytes": _finite(table.limits.budget_bytes),
+            "charged_bytes": table.charged_bytes,
+            "measured_bytes": sum(worker.measured_bytes for worker in table.workers()),
+            "spare_bytes": sum(spare.charged_bytes for spare in table.spares.values()),
+            "system_total_bytes": system.total_bytes,
+            "system_available_bytes": system.available_bytes,
+            "system_wired_bytes": system.wired_bytes,
+            "pressure": self._pressure.active,
+            "pressure_threshold_bytes": _finite(table.limits.pressure_threshold_bytes),
+        }
+
+    def spares(self) -> list[Status]:
+        workers = (self._fleet.workers.get(spare.id) for spare in self._table.live_spares())
+        return [
+            {"pid": worker.process.pid, "memory_bytes": worker.measured_bytes, "warmed": worker.warmed}
+            for worker in workers
+            if isinstance(worker, BuiltinWorker) and worker.process
+        ]
+
+    def models(self) -> list[Status]:
+        """Every model, including those that have left the registry and still have a worker."""
+        in_flight = self._in_flight()
+        return [self._describe(model, in_flight[model.name]) for model in self._every().values()]
+
+    def active_models(self) -> list[Status]:
+        """Like `models`, without those that are unloaded and have only zeros to report. It suits a large registry."""
+        in_flight, missing = self._in_flight(), self._fleet.wired.shortfall_bytes
+        rows = self._table.rows
+        return [
+            self._describe(model, in_flight[name])
+            for name, model in self._every().items()
+            if (row := rows.get(name)) is None or row.state is not State.UNLOADED or row.queue or name in missing
+        ]
+
+    def model(self, name: str) -> Status | None:
+        model = self._registry.models.get(name) or self._leaving().get(name)
+        return self._describe(model, self._in_flight()[name]) if model else None
+
+    def _every(self) -> dict[str, Model]:
+        listed = self._registry.models
+        return listed | {name: model for name, model in self._leaving().items() if name not in listed}
+
+    def _leaving(self) -> dict[str, Model]:
+        return {worker.plan.model.name: worker.plan.model for worker in self._fleet.workers.values() if worker.plan}
+
+    def _in_flight(self) -> Counter[str]:
+        return Counter(lease.model.name for lease in self._leases.values() if lease.granted_at is not None)
+
+    def _describe(self, model: Model, in_flight: int) -> Status:
+        entry, now, row = model.entry, self._clock.now(), self._table.rows.get(model.name)
+        worker = row.worker if row else None
+        running = self._fleet.workers.get(worker.id) if worker else None
+        first = next(iter(row.queue.values()), None) if row else None
+        download = self._downloads.progress.get(model.name)
+        idle = expires_in = None
+        if row and worker and row.state is State.READY and not worker.leases:
+            idle = round(now - worker.last_used_at, 3)
+            expires_in = _finite(round(max(0, turns.idle_ttl_seconds(row, worker) - idle), 3))
+        cause = worker.cause if worker else None
+        return {
+            "id": model.name,
+            "aliases": list(entry.aliases),
+            "source": "model" if entry.model else "command" if entry.command else "url",
+            "kind": self.kind_of(model),
+            "pinned": entry.pinned,
+            "state": self.state_of(model.name),
+            "pid": running.process.pid if running and running.process else None,
+            "memory_bytes": worker.measured_bytes if worker else 0,
+            "charged_bytes": worker.charged_bytes if worker else 0,
+            "expected_bytes": row.profile.expected_bytes if row else None,
+            "not_returned_bytes": self._fleet.wired.shortfall_bytes.get(model.name, 0),
+            "in_flight": in_flight,
+            "queued": len(row.queue) if row else 0,
+            "queued_by_priority": dict.fromkeys(PRIORITIES, 0) | {"normal": len(row.queue) if row else 0},
+            "waiting_for_memory": 0,
+            "wished": False,
+            "prefetched": False,
+            "oldest_wait_seconds": round(now - first.since, 3) if first else None,
+            "waiting_for": refusals.waiting_for(self._table, row) if row and first else None,
+            "idle_seconds": idle,
+            "expires_in_seconds": expires_in,
+            "leaving_because": f"{cause.reason} {cause.detail}".strip() if cause else None,
+            "error": row.error if row else None,
+            "retry_in_seconds": round(row.retry_at - now, 3) if row and row.retry_at > now else None,
+            "download": {"done_bytes": download.done_bytes, "total_bytes": download.total_bytes} if download else None,
+        }
