@@ -12,9 +12,17 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from workers import limits
+from workers.allowance import Allowance
 from workers.contract import protocol
 
 PROGRESS_INTERVAL_SECONDS = 0.25
+
+
+def is_ready(connection: socket.socket, events: int) -> bool:
+    # Not select.select, which fails on a descriptor above 1023. A busy router hands down such a one.
+    poller = select.poll()
+    poller.register(connection, events)
+    return bool(poller.poll(0))
 
 
 class Host:
@@ -26,6 +34,19 @@ class Host:
         self._progress_at = 0.0
         self._on_stop: list[Callable[[], object]] = []
         self.stopping = threading.Event()
+        self.memory = Allowance(self.send, self.progress)
+        self._listeners: dict[str, Callable[..., object]] = {
+            "allow": self.memory.allow,
+            "save": lambda seconds: self.send("saved", entries=0, tokens=0, bytes=0),
+            "forget": lambda: None,
+        }
+
+    def on(self, op: str, callback: Callable[..., object]) -> None:
+        """Call `callback` with the fields of each such message. It runs on the main thread, and must not block."""
+        self._listeners[op] = callback
+
+    def receive(self, op: str, **fields: Any) -> None:
+        self._listeners[op](**fields)
 
     def send(self, op: str, **fields: Any) -> None:
         # A broken socket means that the router is gone, which the main thread sees and acts on.
@@ -33,7 +54,7 @@ class Host:
             self._control.sendall(protocol.encode(op, **fields))
 
     def ready(self) -> None:
-        limits.trim()  # the router measures the worker now, and would charge it for the load's leftovers
+        self.memory.loaded()
         self.send("ready", working_set_bytes=limits.working_set_bytes())
 
     def progress(self) -> None:
@@ -43,7 +64,7 @@ class Host:
             self._progress_at = now
             # Inference doesn't wait for a router that is slow to read: the next report will do.
             with contextlib.suppress(OSError, ValueError):
-                if select.select([], [self._control], [], 0)[1]:
+                if is_ready(self._control, select.POLLOUT):
                     self.send("progress")
 
     def on_stop(self, callback: Callable[[], object]) -> None:

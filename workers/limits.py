@@ -1,12 +1,18 @@
 """MLX's memory limits, set once and held against upstream code that assumes it owns the machine."""
 
+import ctypes
+import sys
 from collections.abc import Callable
 
 import mlx.core as mx
+import psutil
 
 CACHE_LIMIT_BYTES = 128 * 2**20
 
 _ceilings = {"set_cache_limit": CACHE_LIMIT_BYTES, "set_wired_limit": 0}
+_process = psutil.Process()
+_libc = ctypes.CDLL(None)
+_bytes_before_load = 0
 
 
 def install() -> None:
@@ -30,6 +36,20 @@ def working_set_bytes() -> int | None:
     return int(mx.device_info()["max_recommended_working_set_size"])
 
 
+def begin_load(wired_limit_bytes: int) -> None:
+    global _bytes_before_load
+    _bytes_before_load = _process.memory_info().rss
+    wire(wired_limit_bytes)
+
+
+def held_bytes() -> int:
+    """This process's size. On Metal the resident size can miss MLX's arrays, so there MLX's own count is used too."""
+    resident: int = _process.memory_info().rss
+    if not mx.metal.is_available():
+        return resident
+    return max(resident, _bytes_before_load + int(mx.get_active_memory() + mx.get_cache_memory()))
+
+
 def wire(limit_bytes: int) -> None:
     # Metal refuses a wired limit above its working set.
     _ceilings["set_wired_limit"] = min(limit_bytes, working_set_bytes() or 0)
@@ -37,11 +57,16 @@ def wire(limit_bytes: int) -> None:
 
 
 def trim() -> None:
+    """Hand the memory that MLX and malloc keep for reuse back to the system."""
     mx.clear_cache()
+    if sys.platform == "darwin":
+        _libc.malloc_zone_pressure_relief(None, ctypes.c_size_t(0))
+    else:
+        _libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def release() -> None:
     """Unwire and free what MLX holds. On macOS, memory still wired when a process dies may stay lost."""
     if mx.metal.is_available():  # elsewhere the exit frees it all, and clearing would wait for a running kernel
         wire(0)
-        trim()
+        mx.clear_cache()

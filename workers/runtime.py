@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import select
+import selectors
 import signal
 import socket
 import threading
@@ -14,7 +15,7 @@ from typing import Any, NoReturn
 from workers import limits, transformers_index
 from workers.contract.kinds import KINDS
 from workers.contract.protocol import LoadSpec
-from workers.host import Host
+from workers.host import Host, is_ready
 
 
 def run(control: socket.socket) -> NoReturn:
@@ -27,16 +28,38 @@ def run(control: socket.socket) -> NoReturn:
     if spec is not None:
         gc.freeze()
         gc.enable()
+        host.memory.begin(spec.charge_bytes)
         # The main thread stays free of MLX work, so it can act on SIGTERM in the middle of a load or an answer.
         signal.signal(signal.SIGTERM, lambda *_: None if host.stopping.is_set() else host.exit(0))
         threading.Thread(target=_serve, args=(spec, host), name="serve", daemon=True).start()
-        # A signal that lands on another thread doesn't interrupt this one's wait, but it does write to this socket.
-        woken, waker = socket.socketpair()
-        waker.setblocking(False)
-        signal.set_wakeup_fd(waker.fileno())
-        while control not in select.select([control, woken], [], [])[0]:
-            woken.recv(64)
+        _listen_to_router(control, host)
     host.exit(0)
+
+
+def _listen_to_router(control: socket.socket, host: Host) -> None:
+    """Returns when the router has gone."""
+    # A signal that lands on another thread doesn't interrupt this one's wait, but it does write to this socket.
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    selector = selectors.DefaultSelector()
+    for connection in (control, woken):
+        selector.register(connection, selectors.EVENT_READ)
+    unfinished = b""
+    while True:
+        for key, _ in selector.select():
+            if key.fileobj is woken:
+                woken.recv(64)
+                continue
+            try:
+                data = control.recv(64 * 1024)
+            except OSError:
+                return
+            if not data:
+                return
+            *lines, unfinished = (unfinished + data).split(b"\n")
+            for line in lines:
+                host.receive(**json.loads(line))
 
 
 def _warm_until_loaded(control: socket.socket, host: Host) -> LoadSpec | None:
@@ -44,7 +67,7 @@ def _warm_until_loaded(control: socket.socket, host: Host) -> LoadSpec | None:
     steps: list[Iterator[object]] = []
     with control.makefile("rb", buffering=0) as lines:
         while True:
-            if steps and not select.select([control], [], [], 0)[0]:
+            if steps and not is_ready(control, select.POLLIN):
                 if next(steps[0], StopIteration) is StopIteration:
                     steps.pop(0)
                 if not steps:
@@ -56,7 +79,8 @@ def _warm_until_loaded(control: socket.socket, host: Host) -> LoadSpec | None:
             message: dict[str, Any] = json.loads(line)
             if message["op"] == "load":
                 return LoadSpec(**message["spec"])
-            steps.insert(0, _warm(message["targets"]))
+            if message["op"] == "warm":
+                steps.insert(0, _warm(message["targets"]))
 
 
 def _warm(targets: list[tuple[str, str | None]]) -> Iterator[object]:
@@ -70,7 +94,7 @@ def _warm(targets: list[tuple[str, str | None]]) -> Iterator[object]:
 
 def _serve(spec: LoadSpec, host: Host) -> None:
     try:
-        limits.wire(spec.wired_limit_bytes)
+        limits.begin_load(spec.wired_limit_bytes)
         importlib.import_module(KINDS[spec.kind].module).serve(spec, host)
     except BaseException as error:
         if not host.stopping.is_set():

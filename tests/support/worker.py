@@ -2,6 +2,7 @@
 
 import ctypes.util
 import dataclasses
+import fcntl
 import json
 import os
 import shutil
@@ -16,14 +17,14 @@ OPENBLAS = ctypes.util.find_library("openblas") if sys.platform == "linux" else 
 
 
 class DirectWorker:
-    def __init__(self, env=None):
+    def __init__(self, env=None, lowest_descriptor=3):
         self.folder = tempfile.mkdtemp(prefix="worker-", dir="/tmp")  # short, for the socket's path
         self.socket_path = f"{self.folder}/s"
         self.control, theirs = socket.socketpair()
         self.control.settimeout(300)
         self.messages = (json.loads(line) for line in self.control.makefile("rb"))
         preload = {"LD_PRELOAD": OPENBLAS} if OPENBLAS else {}
-        with theirs:
+        with theirs, socket.socket(fileno=fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, lowest_descriptor)) as theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "workers", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
@@ -39,6 +40,9 @@ class DirectWorker:
         self.control.sendall(encode("load", spec=dataclasses.asdict(spec)))
         self.expect("ready")
         return self
+
+    def send(self, op, **fields):
+        self.control.sendall(encode(op, **fields))
 
     def expect(self, op):
         for message in self.messages:

@@ -1,5 +1,6 @@
 """What every built-in worker does, whatever its kind."""
 
+import resource
 import socket
 import subprocess
 import sys
@@ -48,6 +49,15 @@ def test_a_spare_exits_when_the_router_goes():
         worker.warm()
         worker.control.shutdown(socket.SHUT_RDWR)
         assert worker.process.wait(10) == 0
+
+
+def test_a_worker_runs_on_a_descriptor_that_select_cannot_take(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    with DirectWorker(lowest_descriptor=1500) as worker:
+        worker.warm()
+        with pytest.raises(RuntimeError, match="nonesuch"):
+            worker.load("nonesuch", tmp_path)
 
 
 def test_a_spare_outlives_an_import_that_fails():
