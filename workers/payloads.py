@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from workers.errors import ApiError
+from workers.errors import WorkerError
 
 # An escaped backslash and a whole pair are matched only so that no match starts in the middle of one.
 _SURROGATE = re.compile(rb"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
@@ -21,9 +21,9 @@ def parse_object(data: bytes | str) -> dict[str, Any]:
             raw = data.encode() if isinstance(data, str) else data
             value = orjson.loads(_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", raw))
     except orjson.JSONDecodeError as error:
-        raise ApiError(f"Send a JSON object. This is not valid JSON: {error}.", "invalid_json") from None
+        raise WorkerError(f"Send a JSON object. This is not valid JSON: {error}.", "invalid_json") from None
     if not isinstance(value, dict):
-        raise ApiError("Send a JSON object.", "invalid_json")
+        raise WorkerError("Send a JSON object.", "invalid_json")
     return value
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.errors import ApiError
+from workers.errors import WorkerError
 from workers.payloads import parse_object
 
 
@@ -17,5 +17,5 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character_and_nothing_els
 
 @pytest.mark.parametrize("raw", [b"", b"[]", b'{"a": NaN}', b'{"a": "\xff"}', b'{"a": "\\ud83d"'])
 def test_anything_but_an_object_is_refused(raw):
-    with pytest.raises(ApiError, match="Send a JSON object"):
+    with pytest.raises(WorkerError, match="Send a JSON object"):
         parse_object(raw)

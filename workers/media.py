@@ -1,0 +1,149 @@
+"""The images, audio and video that a request names, read under the registry's rules.
+
+A source is a `data:` URL, an http(s) URL, or a path. Model code would open any path or URL itself, and hand any bytes
+to decoders that follow playlists, so it is given only what comes out of here. These functions block. Pillow, PyAV and
+httpx are imported where they are used, since most workers never need them.
+"""
+
+import base64
+import io
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from workers.contract import access
+from workers.contract.protocol import LoadSpec
+from workers.errors import WorkerError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_MEDIA_BYTES = 256 * 2**20
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_AUDIO_SECONDS = 1800
+DOWNLOAD_SECONDS = 60
+
+# Pillow knows more, but some of those run another program.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# FFmpeg's names for containers that hold their own data. Playlists, such as hls and concat, name files and URLs.
+_VIDEO_CONTAINERS = "mov,matroska,avi"
+# The `base64` command breaks its output into lines, and web libraries often use the alphabet that is safe in URLs.
+_TO_PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n=")
+
+
+def scratch_folder(spec: LoadSpec) -> Path:
+    """For a request's files. It is beside the socket, where the router cleans up after a worker that was killed."""
+    return Path(f"{spec.socket_path}.files")
+
+
+def scratch(spec: LoadSpec) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(dir=scratch_folder(spec), ignore_cleanup_errors=True)
+
+
+def open_source(source: object, spec: LoadSpec) -> IO[bytes]:
+    if not isinstance(source, str) or not source:
+        raise WorkerError("Give each image, audio or video as a data URL, an http(s) URL or a path.")
+    scheme = source[:16].partition(":")[0].lower() if ":" in source[:16] else ""
+    if scheme == "data":
+        return io.BytesIO(from_base64(source.partition(",")[2], "What follows a data URL's comma"))
+    if scheme in ("http", "https"):
+        access.check_remote(spec)
+        return _download(source)
+    if scheme != "file" and source.startswith("://", len(scheme)):
+        raise WorkerError("Only http and https URLs can be fetched.")
+    path = local_file(unquote(urlsplit(source).path) if scheme == "file" else source, spec)
+    if path.stat().st_size > MAX_MEDIA_BYTES:
+        raise _too_large()
+    return path.open("rb")
+
+
+def from_base64(text: str, what: str) -> bytes:
+    digits = text.translate(_TO_PLAIN_BASE64)
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise WorkerError(f"{what} must be base64.") from None
+
+
+def local_file(name: str, spec: LoadSpec) -> Path:
+    path = access.allowed_file(name, spec)
+    # Only a regular file will do, since reading a pipe or a device might never end.
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        message = f"{name[:200]!r} is not a readable file on the server. Correct the path, or send a data URL."
+        raise WorkerError(message, "file_not_found")
+    return path
+
+
+def image(source: object, spec: LoadSpec) -> "Image":
+    """Upright and decoded."""
+    from PIL import Image, ImageOps
+
+    with open_source(source, spec) as file:
+        try:
+            picture = Image.open(file, formats=_IMAGE_FORMATS)
+            if picture.width * picture.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            return ImageOps.exif_transpose(picture)
+        except Image.DecompressionBombError:
+            raise WorkerError(f"Scale the image down to {MAX_IMAGE_PIXELS:,} pixels or fewer.", status=413) from None
+        except Exception:  # Pillow's decoders raise many kinds
+            raise WorkerError(f"The image can't be decoded. Send one of {', '.join(_IMAGE_FORMATS)}.") from None
+
+
+def audio(source: object, spec: LoadSpec, rate: int = 48_000) -> io.BytesIO:
+    """The sound as a mono 16-bit WAV file at `rate`."""
+    from workers import sound
+
+    wav = io.BytesIO()
+    with open_source(source, spec) as file:
+        sound.convert(file, wav, rate, MAX_AUDIO_SECONDS)
+    wav.seek(0)
+    return wav
+
+
+def video(source: object, spec: LoadSpec, folder: str) -> str:
+    """The path of a private copy in `folder`, since OpenCV reads only from a path."""
+    with open_source(source, spec) as file:
+        head = file.read(12)
+        if not (head[4:8] == b"ftyp" or head[:4] == b"\x1a\x45\xdf\xa3" or (head[:4], head[8:]) == (b"RIFF", b"AVI ")):
+            raise WorkerError("The video can't be decoded. Send mp4, mov, webm, mkv or avi.")
+        # OpenCV guesses the format again by itself, and takes its options only from here.
+        os.environ["OPENCV_FFMPEG_CAPTURE_OPTIONS"] = f"format_whitelist;{_VIDEO_CONTAINERS}"
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".mp4", delete=False) as copy:
+            file.seek(0)
+            shutil.copyfileobj(file, copy)
+    return copy.name
+
+
+def _download(url: str) -> IO[bytes]:
+    import httpx
+
+    data, deadline = io.BytesIO(), time.monotonic() + DOWNLOAD_SECONDS
+    try:
+        with httpx.stream("GET", url, follow_redirects=True, timeout=DOWNLOAD_SECONDS) as response:
+            if not response.is_success:
+                raise _not_fetched(url, f"it answered {response.status_code}")
+            for chunk in response.iter_bytes():
+                if data.tell() + len(chunk) > MAX_MEDIA_BYTES:
+                    raise _too_large()
+                if time.monotonic() > deadline:
+                    raise _not_fetched(url, f"it took over {DOWNLOAD_SECONDS} s")
+                data.write(chunk)
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise _not_fetched(url, str(error)[:200] or type(error).__name__) from None
+    data.seek(0)
+    return data
+
+
+def _not_fetched(url: str, reason: str) -> WorkerError:
+    return WorkerError(
+        f"Could not fetch {url[:200]}: {reason}. Correct the URL, or send a data URL.", "download_failed"
+    )
+
+
+def _too_large() -> WorkerError:
+    return WorkerError(f"Send a file of {MAX_MEDIA_BYTES // 2**20} MiB or less.", "media_too_large", 413)
