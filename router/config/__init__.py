@@ -2,6 +2,6 @@
 
 from router.config.loading import Sources, load, read_address
 from router.config.problems import ConfigError
-from router.config.resolved import Config, Model
+from router.config.resolved import Config, Key, Model
 
-__all__ = ["Config", "ConfigError", "Model", "Sources", "load", "read_address"]
+__all__ = ["Config", "ConfigError", "Key", "Model", "Sources", "load", "read_address"]

@@ -1,18 +1,19 @@
 """Rules that span several keys."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
 from router.config.problems import Problem
-from router.config.schema import Entry, Settings
+from router.config.resolved import LATEST, matches
+from router.config.schema import PRIORITIES, Entry, KeyItem, Settings
 from router.config.variables import PORT
 from router.errors import did_you_mean
 
 _BUILTIN_ONLY = ("revision", "options", "trust_remote_code", "wire_memory")
 _NEEDS_PROCESS = ("pinned", "preload", "memory", "memory_limit", "env", "health_path")
 _UNUSED_KEYS = {
-    "model": ("health_path", "upstream_model", "api_key"),
+    "model": ("health_path", "upstream_model", "api_key", "apis"),
     "command": _BUILTIN_ONLY,
     "url": _BUILTIN_ONLY + _NEEDS_PROCESS,
 }
@@ -35,15 +36,38 @@ def check(settings: Settings) -> Iterator[Problem]:
                 yield Problem(("models", name, "aliases", alias), f"{alias!r} is already {taken}")
             owners.setdefault(alias, name)
     for kind, name in settings.default_models.items():
-        if settings.models and name not in owners and not settings.allow_unlisted:
+        if _lists_every_name(settings) and name.removesuffix(LATEST) not in owners and name not in owners:
             yield Problem(("default_models", kind), f"no model is named {name!r}.{did_you_mean(name, owners)}")
-    for key in ("api_keys", "admin_keys"):
-        if not all(_KEY.fullmatch(secret) for secret in getattr(settings, key)):
-            yield Problem((key,), "a key must be ASCII without spaces, and not empty")
+    yield from _check_keys(settings, owners)
+    if settings.wyoming_port and settings.wyoming_port == settings.port:
+        yield Problem(("wyoming_port",), "this must differ from `port`. Home Assistant's usual one is 10300")
     pins = [name for name, entry in settings.models.items() if entry.pinned]
     if 0 < settings.max_resident_models < len(pins):
         message = f"{len(pins)} models are pinned ({', '.join(pins)}), but only {settings.max_resident_models} may be"
         yield Problem(("max_resident_models",), f"{message} resident. Raise it, or pin fewer")
+
+
+def _lists_every_name(settings: Settings) -> bool:
+    return bool(settings.models) and not settings.allow_unlisted and settings.discover in (None, False)
+
+
+def _check_keys(settings: Settings, names: Collection[str]) -> Iterator[Problem]:
+    for section in ("api_keys", "admin_keys"):
+        seen: dict[str, KeyItem] = {}
+        for index, written in enumerate(getattr(settings, section)):
+            item = written if isinstance(written, KeyItem) else KeyItem(key=written)
+            place = (section, index)
+            if not _KEY.fullmatch(item.key):
+                yield Problem(place, "a key must be ASCII without spaces, and not empty")
+            elif item.name is not None and not (item.name.strip() and item.name.isprintable() and len(item.name) <= 64):
+                yield Problem((*place, "name"), "a key's name must be printable, and of 1 to 64 characters")
+            elif item.name == item.key:
+                yield Problem((*place, "name"), "the name shows in metrics and logs, so it must not be the key")
+            if seen.setdefault(item.key, item).model_dump() != item.model_dump():
+                yield Problem(place, "this key is also listed above, with other settings")
+            for pattern in item.models or ():
+                if _lists_every_name(settings) and not any(matches(name, pattern) for name in names):
+                    yield Problem((*place, "models"), f"no model is named {pattern!r}.{did_you_mean(pattern, names)}")
 
 
 def _check_entry(entry: Entry) -> Iterator[tuple[str, str]]:
@@ -66,6 +90,12 @@ def _check_entry(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "memory_limit", "this is below the model's own `memory`"
     if any("model" in defaults for defaults in (entry.defaults, *entry.aliases.values())):
         yield "defaults", "`model` can't be a default. To send another name, use upstream_model"
+    if not entry.apis:
+        yield "apis", "name at least one, such as [chat]"
+    for alias, defaults in entry.aliases.items():
+        # A number is a request field of some servers, and is passed on.
+        if isinstance(word := defaults.get("priority"), str) and word.lower() not in PRIORITIES:
+            yield "aliases", f"the priority of {alias!r} must be one of {', '.join(PRIORITIES)}"
     if entry.options.get("float32", "auto") not in (True, False, "auto", "on", "off"):
         yield "options", "float32 must be true, false or auto"
     if entry.options.get("openblas", True) not in (True, False, "on", "off", "yes", "no"):

@@ -14,6 +14,8 @@ import yaml
 
 from router.config.problems import ConfigError, KeyPath, Problem
 
+IGNORED_PREFIX = "x-"  # of keys at the top, which hold anchors
+
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?")
 _MOST_VALUES = 200_000  # anchors can multiply a small file without bound
 _MOST_LEVELS = 32
@@ -131,6 +133,8 @@ class _Converter:
             if name in lines:
                 raise self._error(name_node, (*key, name), f"duplicate key; it is also on line {lines[name]}")
             lines[name] = name_node.start_mark.line + 1
+            if not key and name.startswith(IGNORED_PREFIX):
+                continue
             if name != "<<":
                 own[name] = self.convert(value, (*key, name))
                 continue

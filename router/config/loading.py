@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from router.config import checks, document, variables
 from router.config.problems import ConfigError, Problem
 from router.config.resolved import Config
-from router.config.schema import Entry, Settings
+from router.config.schema import Entry, KeyItem, Settings
 from router.errors import did_you_mean
 
 _MLX_AUDIO = {
@@ -21,13 +21,14 @@ _MLX_AUDIO = {
     "allowed_origins": "MLX_AUDIO_ALLOWED_ORIGINS",
 }
 _FLAGS = {"idle_ttl": "--model-idle-ttl-seconds"}
-_LISTS = ("allow_unlisted", "allow_paths", "api_keys", "admin_keys", "allowed_origins", "allowed_hosts")
+_LISTS = ("allow_unlisted", "allow_paths", "api_keys", "admin_keys", "allowed_origins", "allowed_hosts", "discover")
 # What llama-swap and Ollama call the same things.
 _PEERS_WORDS = {"ttl": "idle_ttl", "keep_alive": "idle_ttl", "cmd": "command", "checkEndpoint": "health_path"}
 _PLAIN_WORDS = {
     "model_type": "expected `key: value` lines here, indented under it",
     "dict_type": "expected `key: value` lines here, indented under it",
     "tuple_type": "expected a list",
+    "missing": "this is required",
     "string_type": "expected text",
     "bool_parsing": "expected true or false",
     "bool_type": "expected true or false",
@@ -109,6 +110,9 @@ def _parse_override(key: str, text: str) -> Any:
 def _explain(error: ErrorDetails) -> Problem:
     key = tuple(part for part in error["loc"] if part != "[key]")
     if error["type"] == "extra_forbidden":
+        if key[0] in ("api_keys", "admin_keys"):
+            # The unknown word isn't repeated, since `name: secret` and `secret: name` are both easy to write.
+            return Problem(key[:-1], f"a key's item takes only {', '.join(KeyItem.model_fields)}")
         in_entry = len(key) > 1
         here, elsewhere = (Entry, Settings) if in_entry else (Settings, Entry)
         if key[-1] in elsewhere.model_fields:

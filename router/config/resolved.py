@@ -6,15 +6,17 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from router.config.document import Document
-from router.config.schema import Entry, Settings, Tuning
+from router.config.schema import Entry, KeyItem, Settings, Tuning
 
 HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-RESTART_KEYS = ("host", "port")
+RESTART_KEYS = ("host", "port", "wyoming_host", "wyoming_port")
+LATEST = ":latest"  # the tag that Ollama's clients add to a name
 
 # A change to any other key of an entry takes effect without a new process.
 _LAUNCH_KEYS = {"model", "command", "url", "kind", "revision", "env", "options", "trust_remote_code"}
@@ -34,6 +36,25 @@ def is_loopback(host: str) -> bool:
 def absolute(path: str, base: Path) -> Path:
     # Unlike pathlib's, these raise nothing at a loop of links or an unknown `~user`.
     return Path(os.path.realpath(base / os.path.expanduser(path)))
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a model's name is the pattern, or fits it as a glob. Case is ignored, as it is in a request."""
+    name, pattern = name.casefold().removesuffix(LATEST), pattern.casefold().removesuffix(LATEST)
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+@dataclass(frozen=True)
+class Key:
+    key: str = field(repr=False)
+    name: str | None = None
+    priority: str | None = None  # that of its requests, and the most that they can ask for
+    models: tuple[str, ...] | None = None  # None allows every model
+    admin: bool = False
+
+    def allows(self, *names: str) -> bool:
+        """Give the name that was resolved and its model's own: a model's name covers its aliases, but not back."""
+        return self.models is None or any(matches(name, pattern) for name in names for pattern in self.models)
 
 
 @dataclass(frozen=True)
@@ -94,6 +115,29 @@ class Config:
         if self.settings.allow_paths is None:
             return None if self._trusts_clients else ()
         return tuple(str(absolute(glob, self.base)) for glob in self.settings.allow_paths)
+
+    @cached_property
+    def keys(self) -> tuple[Key, ...]:
+        """One for each secret. Where both lists have it, admin_keys' item counts."""
+        keys: dict[str, Key] = {}
+        for admin, items in ((False, self.settings.api_keys), (True, self.settings.admin_keys)):
+            for written in items:
+                item = written if isinstance(written, KeyItem) else KeyItem(key=written)
+                keys[item.key] = Key(item.key, item.name, item.priority, item.models, admin)
+        return tuple(keys.values())
+
+    @cached_property
+    def prompt_store_dir(self) -> Path | None:
+        return absolute(self.settings.prompt_store_dir, self.base) if self.settings.prompt_store_dir else None
+
+    @cached_property
+    def discover(self) -> tuple[Path, ...] | None:
+        """The folders to search besides the usual ones, or None if no models are to be discovered."""
+        setting = self._trusts_clients if self.settings.discover is None else self.settings.discover
+        if isinstance(setting, bool):
+            return () if setting else None
+        # Links aren't followed here, since that would wait for a disk that is away.
+        return tuple(Path(os.path.abspath(self.base / os.path.expanduser(folder))) for folder in setting)
 
     @property
     def _trusts_clients(self) -> bool:

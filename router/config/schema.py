@@ -3,13 +3,45 @@
 import math
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
 
-from router.config.values import Budget, Duration, DurationOrAuto, Size, SizeOrOff, Timeout, Words, one_of
+from router.config.document import IGNORED_PREFIX
+from router.config.values import (
+    Budget,
+    Duration,
+    DurationOrAuto,
+    PortOrOff,
+    Size,
+    SizeOrAuto,
+    SizeOrOff,
+    SwitchOrWords,
+    Timeout,
+    Words,
+    as_list,
+    one_of,
+)
 from router.scheduler.policies import POLICIES
 from workers.contract.kinds import KINDS
 
+PRIORITIES = ("high", "normal", "low")
+APIS = ("chat", "responses", "messages", "ollama")
+
 Kind = Annotated[str, one_of(*KINDS)]
+PriorityWord = Annotated[str, one_of(*PRIORITIES)]
+Apis = Annotated[
+    tuple[Annotated[str, one_of(*APIS)], ...],
+    BeforeValidator(as_list),
+    WithJsonSchema({"type": ["array", "string"], "items": {"enum": [*APIS]}}),
+]
 
 
 def _aliases(value: Any) -> Any:
@@ -29,10 +61,47 @@ Aliases = Annotated[
 Environment = Annotated[dict[str, str], WithJsonSchema({"type": "object"})]
 
 
-class Tuning(BaseModel):
-    """Keys that stand at the top of the file, for every model, or in one model's entry."""
-
+class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class KeyItem(_Section):
+    """An API key with a name or with limits."""
+
+    key: str = Field(repr=False)
+    """What the client sends."""
+    name: str | None = None
+    """Labels its requests in metrics and logs."""
+    priority: PriorityWord | None = None
+    """The priority of its requests, and the most that they can ask for."""
+    models: Words | None = None
+    """The only models and aliases that it may use and see. Globs work."""
+
+
+def _key(value: Any) -> str | KeyItem:
+    if isinstance(value, str | KeyItem):
+        return value
+    if not isinstance(value, dict):
+        raise ValueError("expected a key, or {key, name, priority, models}")
+    if value.get("models", ()) is None:  # taking this for the default would open every model to the key
+        raise ValueError("no model is given in `models`. For all of them, remove that line")
+    return KeyItem.model_validate(value)
+
+
+_KeyText = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]
+_Key = Annotated[str | KeyItem, PlainValidator(_key, json_schema_input_type=_KeyText | KeyItem)]
+Keys = Annotated[tuple[_Key, ...], BeforeValidator(as_list, json_schema_input_type=list[_Key] | _Key)]
+
+
+class Tuning(_Section):
+    """Keys that stand at the top of the file, for every model, or in one model's entry."""
 
     idle_ttl: Timeout = math.inf
     """Evict a worker after this long without a request. 0 is never."""
@@ -52,20 +121,17 @@ class Tuning(BaseModel):
     """How long running requests may hold up an eviction. Default off."""
     stop_timeout: DurationOrAuto = None
     """From SIGTERM to SIGKILL. Default 10 s, and 1 s more for each GB."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_means_default(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+    priority: PriorityWord = "normal"
+    """The priority of a request for which neither it, its alias nor its key gives one."""
+    prompt_store: bool = True
+    """Save a text worker's prompt cache when it is evicted, for its successor."""
 
 
 class Entry(Tuning):
     """One model. It has exactly one of `model`, `command` and `url`."""
 
     model: str | None = None
-    """A Hugging Face id or a folder, run by a built-in worker."""
+    """A Hugging Face id or a folder, run by a built-in worker, or a GGUF file or folder, run by llama-server."""
     command: Words | None = None
     """A server to run, as a string or a list, with ${PORT} where it should listen. There is no shell."""
     url: str | None = None
@@ -96,6 +162,8 @@ class Entry(Tuning):
     """The model name to send to a `command` or `url` server, in place of the client's."""
     api_key: str | None = Field(default=None, repr=False)
     """The key to send to a `command` or `url` server."""
+    apis: Apis = ("chat", "responses", "messages")
+    """The text protocols that a `command` or `url` server speaks itself. The others are translated to chat."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
 
@@ -130,6 +198,18 @@ class Settings(Tuning):
     """How long to go on serving after a signal, with /health at 503, so that a load balancer can turn away."""
     spare_workers: int = Field(default=1, ge=0, le=8)
     """Workers that wait with their imports done."""
+    prefetch: Annotated[str, one_of("free", "swap", "off")] = "free"
+    """Load the model that is likely to be next: into free room only, or in place of an idle model too, or never."""
+    prompt_store_size: SizeOrAuto = None
+    """The most disk for saved prompts. auto is a tenth of the free disk, at most 20 GB."""
+    prompt_store_dir: str | None = Field(default=None, min_length=1)
+    """A folder in which saved prompts outlast the router. Otherwise they go with it."""
+    wyoming_port: PortOrOff = None
+    """The port on which Home Assistant gets the stt and tts of default_models. Default off."""
+    wyoming_host: str = Field(default="127.0.0.1", min_length=1)
+    """The address for wyoming_port. That protocol has no authentication."""
+    discover: SwitchOrWords = None
+    """Serve the models in the hub's cache and LM Studio's folder: true, false, or a list of further folders."""
     max_body_size: Size = 10**9
     """The largest upload. JSON bodies stop at 64 MB."""
     allow_unlisted: Words | None = None
@@ -138,9 +218,9 @@ class Settings(Tuning):
     """Folders and globs of local files that a request's fields may name."""
     allow_remote_media: bool = False
     """Let a request's fields name URLs for the worker to fetch."""
-    api_keys: Words = Field(default=(), repr=False)
+    api_keys: Keys = Field(default=(), repr=False)
     """Keys that clients must send."""
-    admin_keys: Words = Field(default=(), repr=False)
+    admin_keys: Keys = Field(default=(), repr=False)
     """With these set, only they may load, unload, reload and read logs."""
     allowed_origins: Words = ()
     """Web origins that may call the router, besides local ones. Globs work."""
@@ -167,4 +247,5 @@ def json_schema() -> dict[str, Any]:
                 forms.append({"type": "string", "pattern": r"\$\{|^\d+$" if "integer" in types else r"\$\{"})
             key.update({"anyOf": forms} if len(forms) > 1 else forms[0])
     schema["$defs"]["Entry"]["oneOf"] = [{"required": [key]} for key in ("model", "command", "url")]
+    schema["patternProperties"] = {f"^{IGNORED_PREFIX}": {"description": "Ignored: a place for YAML anchors."}}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -10,6 +10,7 @@ from router import memory
 from router.errors import did_you_mean
 from router.units import parse_duration, parse_size
 
+_ON = ("on", "yes", "true", "1")
 _OFF = ("off", "never", "none", "no", "false")
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number", "boolean"]})
 
@@ -54,18 +55,43 @@ def one_of(*choices: str) -> Any:
     return PlainValidator(validate, json_schema_input_type=Annotated[str, WithJsonSchema({"enum": list(choices)})])
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _port(value: Any) -> int | None:
+    word = _text(value).lower()
+    if word in _OFF:
+        return None
+    if not (word.isascii() and word.isdigit() and len(word) <= 5 and int(word) <= 65535):
+        raise ValueError("expected a port up to 65535, or off")
+    return int(word)
+
+
+def _switch_or_words(value: Any) -> bool | tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else [str(value) if isinstance(value, bool) else value]
+    if not all(isinstance(word, str) and word.strip() for word in words):
+        raise ValueError("expected true, false or a list of folders")
+    if len(words) == 1 and (word := words[0].strip().lower()) in (*_ON, *_OFF, "0"):
+        return word in _ON
+    return tuple(words)
 
 
 Size = Annotated[int, _reader(_size), _TEXT_OR_NUMBER]
 SizeOrOff = Annotated[float, _reader(_size, off=True), _TEXT_OR_NUMBER]
+SizeOrAuto = Annotated[int | None, _reader(_size, auto=True), _TEXT_OR_NUMBER]
+PortOrOff = Annotated[int | None, PlainValidator(_port), _TEXT_OR_NUMBER]
+SwitchOrWords = Annotated[
+    bool | tuple[str, ...] | None,
+    PlainValidator(_switch_or_words),
+    WithJsonSchema({"type": ["boolean", "array", "string"], "items": {"type": "string"}}),
+]
 Budget = Annotated[float | None, _reader(_size, off=True, auto=True), _TEXT_OR_NUMBER]
 Duration = Annotated[float, _reader(_duration), _TEXT_OR_NUMBER]
 DurationOrAuto = Annotated[float | None, _reader(_duration, auto=True), _TEXT_OR_NUMBER]
 Timeout = Annotated[float, _reader(_timeout, off=True), _TEXT_OR_NUMBER]
 Words = Annotated[
     tuple[str, ...],
-    BeforeValidator(_as_list),
+    BeforeValidator(as_list),
     WithJsonSchema({"type": ["array", "string"], "items": {"type": ["string", "number", "boolean"]}}),
 ]

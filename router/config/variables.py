@@ -8,7 +8,10 @@ from typing import Any
 
 from router.config.problems import KeyPath, Problem
 
+# The router fills these in when it starts a command.
 PORT = "${PORT}"
+PROMPT_STORE = "${PROMPT_STORE}"
+
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 _SHELL_FORM = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*):?[-=?+][^}]*\}")
 
@@ -32,7 +35,7 @@ def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key:
         problems.append(Problem(key, "a backslash in double quotes made a character that can't be used. Use '...'"))
 
     def replace(match: re.Match[str]) -> str:
-        if match[1] or (match[0] == PORT and field in ("command", "env")):
+        if match[1] or (match[0] in (PORT, PROMPT_STORE) and field in ("command", "env")):
             return "${" + match[2] + "}"
         if match[2] not in environ:
             problems.append(Problem(key, f"the environment variable {match[2]} is not set"))

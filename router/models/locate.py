@@ -1,5 +1,6 @@
 """What can be known about a model without starting it. It reads files, so keep it off the event loop."""
 
+import hashlib
 import os
 import shutil
 from dataclasses import dataclass, field
@@ -7,7 +8,8 @@ from pathlib import Path
 
 from router.config import Model
 from router.config.resolved import HUB_ID
-from router.models import detect, hub, weights
+from router.models import details, detect, hub, weights
+from router.models.details import Details
 from router.models.weights import Weights
 from workers.contract.kinds import KINDS, install_step
 
@@ -28,6 +30,19 @@ class Located:
     kind: str | None = None
     other_kinds: tuple[str, ...] = ()
     damage: str | None = None  # its kind and size can be told, but its load would fail
+    details: Details = field(default_factory=Details)
+    context_length: int | None = None  # in tokens
+    capabilities: tuple[str, ...] = ()  # in Ollama's words
+
+    @property
+    def modified_at(self) -> float:
+        """When its newest weight file was written, in seconds since 1970. 0 if it has none."""
+        return max((mtime_ns for *_, mtime_ns in self.weights.stamp), default=0) / 10**9
+
+    @property
+    def digest(self) -> str:
+        """64 hex digits that change when a weight file does. The files' content is not read for it."""
+        return hashlib.sha256(repr(self.weights.stamp).encode()).hexdigest()
 
 
 def missing_extra(kind: str) -> str | None:
@@ -74,7 +89,13 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
     # A listed model keeps its kind whatever route is asked for: its owner can set `kind`.
     others = () if model.listed and found.kind else (*filter(None, [found.kind]), *found.others)
     damage = weights.damage(folder, files)
-    return Located(weights.weigh(files), folder, detect.architecture(config), found.kind, others, damage)
+    described = details.describe(folder, config, files, model.entry.options)
+    context_length = details.context_length(folder, config, found.kind, model.entry.options)
+    capabilities = details.capabilities(config, found.kind, described)
+    architecture = detect.architecture(config)
+    return Located(
+        weights.weigh(files), folder, architecture, found.kind, others, damage, described, context_length, capabilities
+    )
 
 
 def _own_name(source: str, folder: Path) -> str:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from router.config import Config, Model
-from router.config.resolved import HUB_ID, absolute
+from router.config.resolved import HUB_ID, LATEST, absolute
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
 from workers.contract.access import is_within
@@ -18,6 +18,8 @@ LONGEST_NAME = 1024
 class Target:
     model: Model
     defaults: dict[str, Any]
+    name: str = ""  # the model's name or the alias, as it is listed
+    priority: str | None = None  # the alias's own
 
 
 def kinds_serving(route: str) -> list[str]:
@@ -34,7 +36,9 @@ class Names:
 
     def add(self, model: Model) -> None:
         for name, defaults in {model.name: {}, **model.entry.aliases}.items():
-            self.targets[name] = Target(model, model.entry.defaults | defaults)
+            fields = dict(defaults)
+            priority = fields.pop("priority").lower() if isinstance(fields.get("priority"), str) else None
+            self.targets[name] = Target(model, model.entry.defaults | fields, name, priority)
             self._folded.setdefault(name.casefold(), set()).add(name)
 
     def remove(self, unlisted: str) -> None:
@@ -44,10 +48,17 @@ class Names:
             del self._folded[unlisted.casefold()]
 
     def knows(self, name: str) -> bool:
-        return name.casefold() in self._folded
+        return self._untagged(name).casefold() in self._folded
+
+    def _untagged(self, name: str) -> str:
+        folded = name.casefold()
+        return name[: -len(LATEST)] if folded.endswith(LATEST) and folded not in self._folded else name
 
     def resolve(self, name: str) -> Target:
         """A target that may be an unlisted model not yet added."""
+        if target := self.targets.get(name):
+            return target
+        name = self._untagged(name)
         if target := self.targets.get(name):
             return target
         matches = self._folded.get(name.casefold(), set())
@@ -74,7 +85,9 @@ class Names:
         # The same weights get the same worker, under whatever name they are listed.
         models = self.config.models.values()
         listed = next((model.name for model in models if source in (model.entry.model, str(model.folder))), source)
-        return self.targets.get(listed) or Target(self.config.model(source, Entry(model=source), listed=False), {})
+        if listed in self.targets:
+            return self.targets[listed]
+        return Target(self.config.model(source, Entry(model=source), listed=False), {}, source)
 
     def _allowed_source(self, name: str) -> str | None:
         globs = self.config.allow_unlisted

@@ -85,8 +85,9 @@ def damage(folder: Path, files: Iterable[Path]) -> str | None:
     beside = [path for path in files if path.parent == folder and path.suffix == ".safetensors"]
     for path in [path for path in beside if path.name.startswith("model")] or beside:
         try:
-            header_bytes, tensors = _read_header(path)
-            missing = header_bytes + max((each["data_offsets"][1] for each in tensors), default=0) - path.stat().st_size
+            header_bytes, described = _read_header(path)
+            data_bytes = max((each["data_offsets"][1] for each in described.values()), default=0)
+            missing = header_bytes + data_bytes - path.stat().st_size
         except _BAD_HEADER:
             with path.open("rb") as file:
                 if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -97,18 +98,27 @@ def damage(folder: Path, files: Iterable[Path]) -> str | None:
     return None
 
 
+def tensors(path: Path) -> dict[str, dict[str, Any]]:
+    """The tensors that a safetensors file describes, by name, or none if its header can't be read."""
+    try:
+        return _read_header(path)[1] if path.suffix == ".safetensors" else {}
+    except _BAD_HEADER:
+        return {}
+
+
 def _half_precision_bytes(path: Path, size_bytes: int) -> int:
     if path.suffix != ".safetensors":
         return size_bytes
     try:
-        return sum(2 * math.prod(each["shape"]) for each in _read_header(path)[1] if each["dtype"] in ("F16", "BF16"))
+        described = _read_header(path)[1].values()
+        return sum(2 * math.prod(each["shape"]) for each in described if each["dtype"] in ("F16", "BF16"))
     except _BAD_HEADER:
         return size_bytes
 
 
-def _read_header(path: Path) -> tuple[int, list[dict[str, Any]]]:
+def _read_header(path: Path) -> tuple[int, dict[str, dict[str, Any]]]:
     """A safetensors header's size, and its tensors."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length if length <= _LARGEST_HEADER_BYTES else 0))
-    return 8 + length, [tensor for name, tensor in header.items() if name != "__metadata__"]
+    return 8 + length, {name: tensor for name, tensor in header.items() if name != "__metadata__"}
