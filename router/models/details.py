@@ -72,7 +72,7 @@ def capabilities(config: dict[str, Any], kind: str | None, details: Details) -> 
     is_text = kind in ("chat", "vlm")
     has = {
         "completion": is_text,
-        "tools": is_text and bool(re.search(r"\btools\b", details.template)),
+        "tools": is_text,  # a model with no format of its own is prompted, and held to a grammar
         "insert": is_text and details.fills_in,
         "vision": kind == "vlm" and "vision_config" in config,
         "thinking": is_text and bool(_THINKING.search(details.template)),

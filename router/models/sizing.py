@@ -43,6 +43,7 @@ class Sizing:
             policy=settings.eviction,
             fair_wait_seconds=settings.fair_wait,
             spares=settings.spare_workers if can_use_spare else 0,
+            prefetch=settings.prefetch,
         )
 
     def float32(self, model: Model, located: Located) -> bool:
@@ -80,6 +81,7 @@ class Sizing:
             queue_timeout_seconds=entry.queue_timeout,
             load_timeout_seconds=entry.load_timeout,
             drain_timeout_seconds=entry.drain_timeout,
+            priority=entry.priority,
         )
 
     def check_pins(self) -> None:
