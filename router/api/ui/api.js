@@ -28,17 +28,59 @@ export function setKey(value) {
   }
 }
 
-async function call(method, path, query, signal) {
+async function call(method, path, query, signal, body) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`, { method, headers, signal, cache: "no-store" });
+  if (typeof body === "string") headers["Content-Type"] = "application/json";
+  const address = `${path}?${new URLSearchParams(query)}`.replace(/\?$/, "");
+  const response = await fetch(address, { method, headers, body, signal, cache: "no-store" });
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `The router answered with status ${response.status}.`);
+  const answer = await response.json().catch(() => null);
+  throw new Refusal(response.status, answer?.error?.message ?? `The router answered with status ${response.status}.`);
 }
 
-export const load = (model) => call("POST", "/v1/models", { model_name: model });
+// Neither waits for its outcome, which the status tells: a browser allows only six connections to one host.
+export const load = (model) => call("POST", "/v1/models", { model_name: model, wait: false });
 
-export const unload = (model, force) => call("DELETE", "/v1/models", { model_name: model, force });
+export const unload = (model, force) => call("DELETE", "/v1/models", { model_name: model, force, wait: false });
+
+export async function speak(model, input, signal) {
+  const body = JSON.stringify({ model, input, response_format: "mp3" });
+  return (await call("POST", "/v1/audio/speech", {}, signal, body)).blob();
+}
+
+export async function transcribe(model, file, signal) {
+  const form = new FormData();
+  form.set("model", model);
+  form.set("response_format", "json");
+  form.set("file", file);
+  return (await (await call("POST", "/v1/audio/transcriptions", {}, signal, form)).json()).text;
+}
+
+/** Yields the chunks of a chat completion. */
+export async function* chat(model, messages, signal) {
+  const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
+  for await (const batch of readEvents(await call("POST", "/v1/chat/completions", {}, signal, body))) {
+    for (const [, data] of batch) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Refusal(502, chunk.error.message ?? String(chunk.error));
+      yield chunk;
+    }
+  }
+  throw new Refusal(502, "The answer broke off.");
+}
+
+/** Yields a list of [name, text] for each piece of a stream that arrives. */
+async function* readEvents(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    const blocks = (unfinished + chunk.value).split(/\r?\n\r?\n/);
+    unfinished = blocks.pop();
+    const found = blocks.map((block) => /^(?:event: ?(\w+)\r?\n)?data: ?(.*)$/s.exec(block)).filter(Boolean);
+    yield found.map(([, name, data]) => [name, data]);
+  }
+}
 
 /** Yields the events as they arrive, in lists of [name, data]. */
 export async function* events(logModel, signal) {
@@ -48,15 +90,11 @@ export async function* events(logModel, signal) {
   let watchdog = setTimeout(abort, SILENCE_MS);
   try {
     const response = await call("GET", "/api/events", logModel ? { logs: logModel } : {}, stop.signal);
-    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    let unfinished = "";
-    for (let chunk = await reader.read(); !chunk.done && !signal.aborted; chunk = await reader.read()) {
+    for await (const batch of readEvents(response)) {
+      if (signal.aborted) return;
       clearTimeout(watchdog);
       watchdog = setTimeout(abort, SILENCE_MS);
-      const blocks = (unfinished + chunk.value).split("\n\n");
-      unfinished = blocks.pop();
-      const found = blocks.map((block) => /^event: (\w+)\ndata: (.*)$/s.exec(block)).filter(Boolean);
-      yield found.map(([, name, data]) => [name, JSON.parse(data)]);
+      yield batch.map(([name, data]) => [name, JSON.parse(data)]);
     }
   } finally {
     clearTimeout(watchdog);

@@ -27,6 +27,24 @@ export function syncList(parent, template, items, update) {
   keyed.set(parent, after);
 }
 
+/** Give a `select` these choices after its prompt. Returns false if what was chosen is no longer among them. */
+export function offer(select, prompt, names) {
+  const chosen = select.value;
+  if (JSON.stringify([...select.options].map((option) => option.value)) !== JSON.stringify(["", ...names])) {
+    select.replaceChildren(new Option(prompt, ""), ...names.map((name) => new Option(name, name)));
+    select.value = names.includes(chosen) ? chosen : "";
+  }
+  return select.value === chosen;
+}
+
+/** Make a change to the page, and scroll so that the row under the pointer stays there. */
+export function keepingPlace(change) {
+  const row = find("tbody tr:hover");
+  const top = row?.getBoundingClientRect().top;
+  change();
+  if (row?.isConnected) scrollBy(0, row.getBoundingClientRect().top - top);
+}
+
 /** A model keeps its colour for as long as the page is open. */
 export function paint(element, model) {
   if (!colours.has(model)) colours.set(model, colours.size % COLOURS);

@@ -1,19 +1,20 @@
 // One model's output. The choice of model is part of the event stream's address, so changing it reconnects.
 
-import { find, setText } from "./dom.js";
+import { find, offer, setText } from "./dom.js";
 
 const LINES_KEPT = 1000;
 const NEAR_END_PIXELS = 24;
 
 const chooser = find("#log-model");
 const pane = find("#log");
-let offered = null;
+let problem = "";
 let opening = false;
 
 export const loggedModel = () => chooser.value;
 
 export function onLogChoice(listener) {
   chooser.addEventListener("change", () => {
+    problem = "";
     clearLog();
     listener();
   });
@@ -31,7 +32,8 @@ function reveal() {
   find("#logs").scrollIntoView({ block: "nearest" });
 }
 
-export function closeLog() {
+export function closeLog(why = "") {
+  problem = why;
   chooser.value = "";
   clearLog();
 }
@@ -42,16 +44,10 @@ export function clearLog() {
 
 export function showLogChoices({ models, admin }) {
   const names = admin ? models.filter((model) => model.source !== "url").map((model) => model.id) : [];
-  if (JSON.stringify(names) !== offered) {
-    const chosen = chooser.value;
-    offered = JSON.stringify(names);
-    chooser.replaceChildren(new Option("Choose a model", ""), ...names.map((name) => new Option(name, name)));
-    if (names.includes(chosen)) chooser.value = chosen;
-    else closeLog();
-  }
+  if (!offer(chooser, "Choose a model", names)) closeLog();
   chooser.disabled = !admin;
   const note = chooser.value ? "It has printed nothing yet." : "Choose a model to follow what its worker prints.";
-  setText(find("#log-note"), admin ? note : "Logs need an admin key.");
+  setText(find("#log-note"), admin ? problem || note : "Logs need an admin key.");
 }
 
 export function addLogLines({ model, lines }) {

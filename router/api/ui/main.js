@@ -1,13 +1,14 @@
 // Keeps one event stream open, asks for the key, and hands what arrives to the page's parts.
 
 import * as api from "./api.js";
-import { clearBanners, showFailure, showWarnings } from "./banners.js";
-import { find, setText } from "./dom.js";
+import { showBanners, showWarnings } from "./banners.js";
+import { find, keepingPlace, setText } from "./dom.js";
 import { addLogLines, clearLog, closeLog, loggedModel, onLogChoice, showLogChoices } from "./logs.js";
 import { showMemory } from "./memory.js";
 import { showModels } from "./models.js";
 import { showQueue } from "./queue.js";
 import { showTimeline } from "./timeline.js";
+import { showTrialChoices } from "./trial.js";
 
 const HAPPENINGS_KEPT = 500;
 const FIRST_RETRY_MS = 500;
@@ -21,19 +22,20 @@ async function connect() {
   const { signal } = (connection = new AbortController());
   // A browser allows six connections to one host, which forgotten tabs would use up.
   if (document.hidden) return;
+  let refusal = null;
   try {
     await follow(signal);
   } catch (error) {
     if (signal.aborted) return;
     if (error.status === 401) return askForKey(api.hasKey() ? "The router did not accept that key." : "");
     if (loggedModel() && (error.status === 403 || error.status === 404)) {
-      closeLog();
-      showFailure(error.message);
+      closeLog(error.message);
       return connect();
     }
-    if (error.status < 500) showFailure(error.message);
+    if (error.status < 500) refusal = error.message;
   }
   if (signal.aborted) return;
+  showBanners(refusal);
   showConnection("Reconnecting", "lost");
   setTimeout(() => signal.aborted || connect(), retryMs);
   retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS);
@@ -52,7 +54,7 @@ async function follow(signal) {
     }
     happenings = happenings.slice(-HAPPENINGS_KEPT);
     const status = batch.findLast(([name]) => name === "status");
-    if (status) show(status[1], happenings);
+    if (status) keepingPlace(() => show(status[1], happenings));
   }
 }
 
@@ -66,6 +68,7 @@ function show(status, happenings) {
   showQueue(status);
   showTimeline(status, happenings);
   showLogChoices(status);
+  showTrialChoices(status);
   find("#key-form").hidden = true;
   find("#dashboard").hidden = false;
   find("#read-only").hidden = status.admin;
@@ -81,7 +84,7 @@ function askForKey(problem) {
   connection.abort();
   api.setKey("");
   closeLog();
-  clearBanners();
+  showBanners();
   showConnection("Locked", "locked");
   setText(find("#key-error"), problem);
   find("#dashboard").hidden = find("#forget-key").hidden = true;

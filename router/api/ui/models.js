@@ -1,19 +1,22 @@
 // The table of models, and its buttons.
 
 import * as api from "./api.js";
-import { showFailure } from "./banners.js";
 import { find, paint, setText, syncList } from "./dom.js";
 import { count, duration, joined, size } from "./format.js";
 import { openLog } from "./logs.js";
 
 const NOTABLE_CHARGE_RATIO = 1.05;
+// A button changes its meaning after a press, so it rests for longer than a double click takes.
+const REST_MS = 700;
 const ACTIONS = {
   Load: api.load,
+  Cancel: (model) => api.unload(model, false),
   Unload: (model) => api.unload(model, false),
   Force: (model) => api.unload(model, true),
 };
 
-const underWay = new Set();
+const resting = new Set();
+const refusals = new Map(); // what a press was answered with, for as long as the model stays in that state
 let latest = null;
 
 find("#filter").addEventListener("input", () => showModels(...latest));
@@ -21,10 +24,8 @@ find("#filter").addEventListener("input", () => showModels(...latest));
 export function showModels(status, happenings) {
   latest = [status, happenings];
   const evictions = new Map(happenings.filter((each) => each.type === "evicted").map((each) => [each.model, each]));
-  const wanted = find("#filter").value.trim().toLowerCase();
-  const shown = status.models.filter((model) =>
-    joined(model.id, about(model), model.state).toLowerCase().includes(wanted),
-  );
+  const terms = find("#filter").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const shown = status.models.filter((model) => terms.every((term) => matches(model, term)));
   const items = shown.map((model) => [model.id, model]);
   syncList(find("#models tbody"), "#model-template", items, (row, model) => {
     paint(row, model.id);
@@ -33,6 +34,9 @@ export function showModels(status, happenings) {
     setText(find(".about", row), about(model));
     setText(find(".state", row), row.dataset.state);
     setText(find(".detail", row), detail(model, evictions.get(model.id), status.time));
+    if (refusals.get(model.id)?.state !== model.state) refusals.delete(model.id);
+    const refusal = refusals.get(model.id)?.message;
+    setText(find(".refusal", row), refusal && refusal !== model.error ? refusal : "");
     setText(find(".running", row), model.in_flight || "–");
     setText(find(".waiting", row), model.queued || "–");
     showSize(find(".memory", row), model);
@@ -45,6 +49,12 @@ export function showModels(status, happenings) {
   setText(find("#no-models"), status.models.length ? "No model matches." : none);
 }
 
+/** A term may stand anywhere in a name, but must begin any other word: "loaded" is not "unloaded". */
+function matches({ id, aliases, kind, source, state, pid, pinned }, term) {
+  const words = [kind, source !== "model" && source, state, pinned && "pinned", pid !== null && "loaded"];
+  return [id, ...aliases].some((name) => name.toLowerCase().includes(term)) || words.some((word) => word && word.startsWith(term));
+}
+
 function about({ kind, source, pinned, aliases }) {
   return joined(kind ?? (source !== "model" && source), pinned && "pinned", aliases.length && `also ${aliases.join(", ")}`);
 }
@@ -54,10 +64,12 @@ function detail(model, eviction, now) {
   if (download) return download.total_bytes ? `${size(download.done_bytes)} of ${size(download.total_bytes)}` : "";
   if (model.leaving_because) return model.leaving_because.replace(/^(\S+) (.+)$/s, "$2 ($1)");
   if (model.state === "failed") return joined(retry && `may retry in ${duration(retry)}`, model.error);
-  if (idle !== null) return joined(`idle ${duration(idle)}`, expiry !== null && `expires in ${duration(expiry)}`);
+  if (model.waiting_for_memory) return `${count(model.waiting_for_memory, "request")} waiting for memory`;
+  if (idle !== null) return joined(model.prefetched && "prefetched", `idle ${duration(idle)}`, expiry !== null && `expires in ${duration(expiry)}`);
   if (model.in_flight) return `serving ${count(model.in_flight, "request")}`;
   if (model.state !== "unloaded") return "";
-  if (model.queued) return "waiting for room";
+  if (model.queued || model.wished) return "waiting for room";
+  if (model.error) return model.error;
   if (!eviction) return "";
   return `evicted ${duration(Math.max(0, now - eviction.time))} ago (${eviction.reason})`;
 }
@@ -78,32 +90,40 @@ function showDownload(bar, { id, download }) {
   else bar.removeAttribute("value");
 }
 
+function actionFor({ state, pid, wished, in_flight: running }) {
+  if (state === "draining" && running) return "Force";
+  if (wished && state !== "ready") return "Cancel";
+  return pid === null ? "Load" : "Unload";
+}
+
 function showButtons(row, model, admin) {
-  const action = model.state === "draining" && model.in_flight ? "Force" : model.pid === null ? "Load" : "Unload";
+  const action = actionFor(model);
   const [button, logButton] = row.querySelectorAll("button");
-  const busy = underWay.has(`${action} ${model.id}`) || ["downloading", "stopping"].includes(model.state);
+  const busy = resting.has(model.id) || (model.state === "stopping" && !model.wished);
   button.hidden = logButton.hidden = model.source === "url";
   button.disabled = logButton.disabled = !admin;
   button.dataset.action = action;
   setText(button, action);
-  button.setAttribute("aria-label", `${action === "Force" ? "Force unload" : action} ${model.id}`);
+  button.setAttribute("aria-label", `${{ Force: "Force unload", Cancel: "Cancel loading" }[action] ?? action} ${model.id}`);
   button.setAttribute("aria-disabled", busy || !admin); // `disabled` would drop the keyboard's focus
-  button.onclick = () => busy || act(action, model);
+  button.onclick = (event) => busy || event.detail > 1 || act(action, model);
   logButton.setAttribute("aria-label", `Log of ${model.id}`);
   logButton.onclick = () => openLog(model.id);
 }
 
-async function act(action, { id, in_flight: running }) {
-  if (action === "Force" && !confirm(`Unload ${id} now, and cut ${count(running, "running request")}?`)) return;
-  underWay.add(`${action} ${id}`);
-  showFailure(null);
+async function act(action, { id, state, in_flight: running, queued }) {
+  const waiting = queued ? `, and fails ${count(queued, "waiting request")}` : "";
+  if (action === "Force" && !confirm(`Unload ${id} now? That cuts ${count(running, "running request")}${waiting}.`)) return;
+  resting.add(id);
+  refusals.delete(id);
   showModels(...latest);
+  const rest = new Promise((resolve) => setTimeout(resolve, REST_MS));
   try {
     await ACTIONS[action](id);
   } catch (error) {
-    showFailure(error instanceof api.Refusal ? error.message : `The router did not answer about ${id}.`);
-  } finally {
-    underWay.delete(`${action} ${id}`);
-    showModels(...latest);
+    refusals.set(id, { state, message: error instanceof api.Refusal ? error.message : "The router did not answer." });
   }
+  await rest;
+  resting.delete(id);
+  showModels(...latest);
 }

@@ -5,7 +5,7 @@ import { duration, percent } from "./format.js";
 
 const MOST_LANES = 12;
 const ENDINGS = ["evicted", "crashed", "stopped", "load_failed"];
-const TAGS = { load_failed: "failed", reload_failed: "failed" };
+const TAGS = { load_failed: "failed", reload_failed: "failed", prefetching: "prefetch" };
 
 let latest = null;
 
@@ -34,7 +34,7 @@ function findStays({ models, time: now }, happenings) {
   const oldest = happenings[0]?.time ?? now;
   for (const { id, type, model, time, message } of happenings) {
     const isEnding = ENDINGS.includes(type);
-    if (!model || !(isEnding || type === "loading" || type === "loaded")) continue;
+    if (!model || !(isEnding || ["loading", "prefetching", "loaded"].includes(type))) continue;
     if (!stays.has(model)) {
       stays.set(model, isEnding && type !== "load_failed" ? [{ id: 0, type: "loaded", from: oldest }] : []);
     }
@@ -66,7 +66,6 @@ function showLanes(status, happenings) {
   syncList(find("#lanes"), "#lane-template", items, (lane, { model, stays }) => {
     paint(lane, model);
     setText(find(".name", lane), model);
-    lane.title = model;
     const bars = stays.map((stay) => [stay.id, stay]);
     syncList(find(".track", lane), "#stay-template", bars, (bar, stay) => {
       Object.assign(bar.dataset, { type: stay.type, ending: stay.ending ?? "" });
