@@ -1,0 +1,180 @@
+"""Building the chat request that every text dialect turns into."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from router.dialects.documents import Json, JsonObject, dump, without_nulls
+
+CHAT_PATH = "/v1/chat/completions"
+NO_LIMIT = -1
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+_NUMBERS = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "typical_p": (0, 1),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+    "repetition_penalty": (0, 100),
+}
+_COUNTS = ("repetition_context_size", "presence_context_size", "frequency_context_size", "thinking_budget")
+_ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
+_REFUSED = {
+    **dict.fromkeys(("adapters", "adapter_path", "draft_model"), _ONE_MODEL),
+    **dict.fromkeys(("functions", "web_search_options"), "Offer functions in `tools`."),
+    **dict.fromkeys(("grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "Send a schema."),
+    "audio": "Answers are text; send them to a `tts` model for speech.",
+}
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What a translation must know of the model that it is for."""
+
+    name: str  # as the client gave it
+    builtin: bool = True
+    defaults: Json = field(default_factory=dict)
+    has_token_limit: bool = False  # its entry sets one for requests that give none
+
+    def with_defaults(self, document: Json) -> JsonObject:
+        return JsonObject(without_nulls(self.defaults) | without_nulls(document))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is kept of a request while its translation waits and runs."""
+
+    model: str
+    stream: bool
+    path: str = CHAT_PATH
+
+
+class Conversation:
+    """Chat messages, in the client's order: moving a late system message up would spoil the prompt cache."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+        self._result_images: list[Json] = []
+
+    def say(self, role: str, parts: list[Json]) -> None:
+        if role == "assistant":
+            self.extend_reply("content", join_text(parts))
+            return
+        self._show_result_images()
+        if role == "user" and self._last_role() == "user":  # many templates insist that roles alternate
+            before = self.messages.pop()["content"]
+            parts = [*([text_part(before)] if isinstance(before, str) else before), *parts]
+        has_media = any(part["type"] != "text" for part in parts)
+        self.messages.append({"role": role, "content": parts if has_media else join_text(parts)})
+
+    def extend_reply(self, name: str, text: str) -> None:
+        """Reasoning, text and calls that a dialect lists one after another are one chat message."""
+        reply = self._reply()
+        if text:
+            reply[name] = f"{reply[name]}\n{text}" if reply.get(name) else text
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._reply().setdefault("tool_calls", []).append(call)
+
+    def result(self, call_id: str, parts: list[Json], name: str | None = None) -> None:
+        message = {"role": "tool", "tool_call_id": call_id, "name": name, "content": join_text(parts)}
+        self.messages.append(without_nulls(message))
+        self._result_images += [part for part in parts if part["type"] != "text"]
+
+    def finish(self) -> list[Json]:
+        self._show_result_images()
+        return self.messages
+
+    def _last_role(self) -> str | None:
+        return self.messages[-1]["role"] if self.messages else None
+
+    def _reply(self) -> Json:
+        self._show_result_images()
+        if self._last_role() != "assistant":
+            self.messages.append({"role": "assistant", "content": ""})
+        return self.messages[-1]
+
+    def _show_result_images(self) -> None:
+        """Only a user's message can hold images, and none may come between the results of one reply's calls."""
+        if self._result_images:
+            self.messages.append({"role": "user", "content": self._result_images})
+            self._result_images = []
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def join_text(parts: list[Json]) -> str:
+    return "\n".join(part["text"] for part in parts if part["type"] == "text")
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
+    schema = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description, "parameters": schema, "strict": strict or None}
+    return {"type": "function", "function": without_nulls(function)}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def tool_fields(request: JsonObject, tools: list[Json], choice: str | Json, parallel: bool) -> Json:
+    names = [tool["function"]["name"] for tool in tools]
+    if (choice == "required" and not tools) or (isinstance(choice, dict) and choice["function"]["name"] not in names):
+        raise request.invalid("tool_choice", "demands a tool that `tools` doesn't offer")
+    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel} if tools else {}
+
+
+def schema_format(schema: Json, name: str | None = None) -> Json:
+    return {"type": "json_schema", "json_schema": {"name": name or "answer", "schema": schema}}
+
+
+def common_fields(request: JsonObject) -> Json:
+    """Chat's own fields, which clients add to any dialect through `extra_body`, and aliases through their defaults."""
+    request.refuse(_REFUSED)
+    for name in ("n", "best_of"):
+        if request.fields.get(name) not in (None, 1):
+            raise request.unsupported(name, "Use /v1/chat/completions, or send one request for each answer.")
+    fields: Json = {name: request.number(name, *bounds) for name, bounds in _NUMBERS.items()}
+    fields |= {name: request.integer(name, 0) for name in _COUNTS}
+    fields |= {name: request.get(name, dict) for name in ("logit_bias", "chat_template_kwargs", "response_format")}
+    fields |= {
+        "top_k": request.integer("top_k", -1),
+        "seed": request.integer("seed", -(2**63), 2**64 - 1),
+        "stop": request.strings("stop"),
+        "reasoning_effort": request.get("reasoning_effort", str),
+        "max_tokens": request.integer("max_completion_tokens", NO_LIMIT) or request.integer("max_tokens", NO_LIMIT),
+    }
+    if fields["max_tokens"] == 0:
+        raise request.invalid("max_tokens", "must be at least 1")
+    set_thinking(fields, request.get("enable_thinking", bool))
+    return without_nulls(fields)
+
+
+def set_thinking(fields: Json, enabled: bool | None) -> None:
+    if enabled is not None:
+        fields["chat_template_kwargs"] = (fields.get("chat_template_kwargs") or {}) | {"enable_thinking": enabled}
+
+
+def continuation_fields(messages: list[Json]) -> Json:
+    """In Messages and in Ollama's API, a last message from the assistant is the start of the answer."""
+    last = messages[-1]
+    goes_on = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
+    return {"continue_final_message": True, "add_generation_prompt": False} if goes_on else {}
+
+
+def encode(destination: Destination, fields: Json, **last: Any) -> bytes:
+    """The request's bytes, which end with the field in `last`."""
+    fields = without_nulls(fields)
+    if destination.builtin and not destination.has_token_limit:
+        fields.setdefault("max_tokens", NO_LIMIT)  # an agent that sets no limit can't recover from a cut answer
+    if "max_tokens" in fields and destination.defaults.get("max_completion_tokens"):
+        fields["max_completion_tokens"] = fields["max_tokens"]  # or the default would be added, and would win
+    return dump({"model": destination.name, **STREAMED, **fields, **last})

@@ -1,0 +1,179 @@
+"""Reading a stream of chat completions: bytes in, however they are cut, and pieces of the answer out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from router.dialects.documents import Json
+from router.errors import ApiError
+
+LARGEST_EVENT_BYTES = 16 * 2**20
+OVERFLOW = "context_length_exceeded"
+_LLAMA_SERVER_OVERFLOW = "exceed_context_size_error"
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    logprobs: list[Json] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call. Its arguments are a JSON object."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenCounts:
+    prompt: int = 0  # with the cached ones
+    cached: int = 0
+    generated: int = 0  # with those of reasoning
+    reasoning: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    cut_short: bool
+    stop_sequence: str | None
+    tokens: TokenCounts
+
+
+Piece = Text | Thought | ToolCall | Ending
+
+
+class Overflow(ApiError):
+    """The prompt doesn't fit the context. Agents look for particular words or codes, and then compact."""
+
+    def __init__(self, message: str, prompt_tokens: Any, context_length: Any) -> None:
+        counts = f": {prompt_tokens} tokens > {context_length} maximum" if prompt_tokens and context_length else ""
+        super().__init__(400, OVERFLOW, f"prompt is too long{counts}. It exceeds the context window. {message}")
+
+
+@dataclass(slots=True)
+class _PartialCall:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+class ChatReader:
+    """Raises ApiError for an error in the stream, and for a stream that is broken or ends early."""
+
+    def __init__(self, answer_id: str) -> None:
+        self._answer_id = answer_id  # to name the calls of a server that doesn't
+        self._unfinished_line = bytearray()
+        self._calls: dict[Any, _PartialCall] = {}
+        self._finish_reason: str | None = None
+        self._stop_sequence: str | None = None
+        self._tokens = TokenCounts()
+
+    def feed(self, data: bytes) -> Iterator[Piece]:
+        *lines, rest = data.split(b"\n")
+        if lines and self._unfinished_line:
+            lines[0] = bytes(self._unfinished_line) + lines[0]
+            self._unfinished_line.clear()
+        self._unfinished_line += rest
+        for line in lines:
+            if line.startswith(b"data:") and (payload := line[5:].strip()) not in (b"", b"[DONE]"):
+                try:
+                    yield from self._read(orjson.loads(payload))
+                except (ValueError, TypeError, AttributeError, KeyError) as error:
+                    raise _broken(f"an event that is no chat completion: {payload[:200]!r}") from error
+        if len(self._unfinished_line) > LARGEST_EVENT_BYTES:
+            raise _broken(f"an event of over {LARGEST_EVENT_BYTES // 2**20} MiB")
+
+    def close(self) -> Iterator[Piece]:
+        """Calls come last and whole, since their fragments may be interleaved, and two dialects want an object."""
+        yield from self.feed(b"\n")
+        if self._finish_reason is None:
+            raise _broken("no stream of chat completions, or one that ended before its `finish_reason`")
+        cut_short = self._finish_reason == "length"
+        for number, call in enumerate(self._calls.values()):
+            arguments = "".join(call.arguments).strip()
+            if call.name and _is_object(arguments or ("" if cut_short else "{}")):
+                yield ToolCall(call.id or f"call_{self._answer_id}{number}", call.name, arguments or "{}")
+            elif not cut_short:
+                yield Text(f"{call.name}({arguments})")
+        yield Ending(cut_short, self._stop_sequence, self._tokens)
+
+    def _read(self, chunk: Json) -> Iterator[Piece]:
+        if chunk.get("error"):
+            raise _error_in(chunk, 500)
+        if usage := chunk.get("usage"):
+            self._tokens = _token_counts(usage)
+        for choice in (chunk.get("choices") or ())[:1]:
+            delta = choice.get("delta") or {}
+            if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+                yield Thought(_string(thought))
+            text, logprobs = delta.get("content") or choice.get("text"), (choice.get("logprobs") or {}).get("content")
+            if text or logprobs:
+                yield Text(_string(text or ""), logprobs)
+            for fragment in delta.get("tool_calls") or ():
+                self._add_to_call(fragment)
+            if reason := choice.get("finish_reason"):
+                matched = choice.get("stop_reason")  # vLLM also puts a token's id there
+                self._finish_reason, self._stop_sequence = reason, matched if isinstance(matched, str) else None
+
+    def _add_to_call(self, fragment: Json) -> None:
+        call = self._calls.setdefault(fragment.get("index", fragment.get("id")), _PartialCall())
+        function = fragment.get("function") or {}
+        call.id = call.id or _string(fragment.get("id") or "")
+        call.name = call.name or _string(function.get("name") or "")
+        call.arguments.append(_string(function.get("arguments") or ""))
+
+
+def worker_error(status: int, body: bytes) -> ApiError:
+    """A worker's refusal, which may be in OpenAI's shape, in another server's, or not JSON at all."""
+    status = status if status >= 400 else 502
+    try:
+        return _error_in(orjson.loads(body), status)
+    except (ValueError, AttributeError):
+        return ApiError(status, "worker_error", f"The model's server said: {body[:500].decode(errors='replace')}")
+
+
+def _error_in(document: Json, status: int) -> ApiError:
+    error = document.get("error") or document.get("detail") or document
+    details = error if isinstance(error, dict) else {}
+    message, code = str(details.get("message") or error)[:2000], details.get("code")
+    if code == OVERFLOW:
+        return Overflow(message, details.get("prompt_tokens"), details.get("context_length"))
+    if details.get("type") == _LLAMA_SERVER_OVERFLOW:
+        return Overflow(message, details.get("n_prompt_tokens"), details.get("n_ctx"))
+    return ApiError(status, code if isinstance(code, str) else "worker_error", message)
+
+
+def _token_counts(usage: Json) -> TokenCounts:
+    return TokenCounts(
+        prompt=int(usage.get("prompt_tokens") or 0),
+        cached=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
+        generated=int(usage.get("completion_tokens") or 0),
+        reasoning=int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0),
+    )
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(orjson.loads(text), dict)
+    except ValueError:
+        return False
+
+
+def _broken(what: str) -> ApiError:
+    return ApiError(502, "worker_failed", f"The model's server sent {what}.")

@@ -1,0 +1,103 @@
+"""Reading a client's JSON with errors that name the place, and writing JSON."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import orjson
+
+from router.errors import ApiError
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+LARGEST_COUNT = 2**31 - 1
+_TYPE_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
+
+
+def dump(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:
+        # orjson refuses integers over 64 bits, and the half of an emoji that JavaScript leaves when it cuts a string.
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+def without_nulls(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class JsonObject:
+    """An object in a request, in which null means absent. A value of the wrong type raises a 400."""
+
+    def __init__(self, fields: Any, place: str = "") -> None:
+        if not isinstance(fields, dict):
+            raise ApiError(400, "invalid_request", f"`{place}` must be an object.")
+        self.fields: Json = fields
+        self._prefix = f"{place}." if place else ""
+
+    def invalid(self, name: str, problem: str) -> ApiError:
+        return ApiError(400, "invalid_request", f"`{self._prefix}{name}` {problem}.")
+
+    def unsupported(self, name: str, advice: str) -> ApiError:
+        value = self.fields.get(name)
+        shown = f" = {value[:40]!r}" if isinstance(value, str) else ""
+        return ApiError(400, "unsupported", f"`{self._prefix}{name}`{shown} is not supported. {advice}")
+
+    def refuse(self, advice_by_name: Mapping[str, str]) -> None:
+        """For fields that would change the answer, and that nothing here acts on."""
+        for name, advice in advice_by_name.items():
+            if self.fields.get(name):
+                raise self.unsupported(name, advice)
+
+    def get(self, name: str, kind: type[T]) -> T | None:
+        value = self.fields.get(name)
+        if value is not None and not isinstance(value, kind):
+            raise self.invalid(name, f"must be {_TYPE_NAMES[kind]}")
+        return value
+
+    def need(self, name: str, kind: type[T]) -> T:
+        if (value := self.get(name, kind)) is None:
+            raise self.invalid(name, "is missing")
+        return value
+
+    def word(self, name: str, words: Collection[str], default: str | None = None) -> str:
+        value = self.get(name, str) or default
+        if value is None or value not in words:
+            raise self.invalid(name, f"must be one of {', '.join(words)}")
+        return value
+
+    def number(self, name: str, least: float, most: float) -> float | None:
+        value: float | None = self.fields.get(name)
+        if value is not None and not (type(value) in (int, float) and least <= value <= most):
+            raise self.invalid(name, f"must be a number from {least} to {most}")
+        return value
+
+    def integer(self, name: str, least: int, most: int = LARGEST_COUNT) -> int | None:
+        value = self.number(name, least, most)
+        if value is not None and value != math.floor(value):
+            raise self.invalid(name, "must be a whole number")
+        return None if value is None else int(value)
+
+    def strings(self, name: str) -> list[str] | None:
+        """One string counts as a list of one."""
+        value = self.fields.get(name)
+        values = [value] if isinstance(value, str) else self.get(name, list)
+        if values and not all(isinstance(each, str) for each in values):
+            raise self.invalid(name, "must be a list of strings")
+        return values
+
+    def child(self, name: str) -> "JsonObject":
+        """An absent one is empty."""
+        return JsonObject(self.get(name, dict) or {}, self._prefix + name)
+
+    def children(self, name: str) -> list["JsonObject"]:
+        items = enumerate(self.get(name, list) or ())
+        return [JsonObject(item, f"{self._prefix}{name}[{index}]") for index, item in items]
+
+    def parts(self, name: str) -> list["JsonObject"]:
+        """Content, for which a string is short for one part of text."""
+        value = self.fields.get(name)
+        return [JsonObject({"type": "text", "text": value})] if isinstance(value, str) else self.children(name)

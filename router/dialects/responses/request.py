@@ -1,0 +1,145 @@
+"""From a Responses request to a chat request."""
+
+from dataclasses import dataclass, field
+
+from router.dialects import chat_request as chat
+from router.dialects.chat_request import Conversation, Destination, Plan, image_part, text_part
+from router.dialects.documents import Json, JsonObject, dump, without_nulls
+from router.dialects.responses import compaction, tools
+
+# A response repeats parts of its request, which the router must hold meanwhile.
+LARGEST_ECHO_BYTES = 2**20
+_SEND_IT_ALL = "Send the conversation in `input`, or use `previous_response_id`."
+_REFUSED = {
+    "background": "Wait for the answer, or stream it.",
+    "conversation": _SEND_IT_ALL,
+    "prompt": "Send the text itself, as `instructions` and `input`.",
+    "top_logprobs": "Use /v1/chat/completions.",
+}
+_ECHOED = ("temperature", "top_p", "max_output_tokens", "previous_response_id", "parallel_tool_calls")
+_ECHOED_IF_SMALL = ("instructions", "tools", "tool_choice", "metadata", "reasoning", "text")
+_TEXT_PARTS = ("input_text", "output_text", "text")
+
+
+@dataclass(frozen=True)
+class ResponsesPlan(Plan):
+    echo: bytes = b"{}"
+    tools: dict[str, tools.OfferedTool] = field(default_factory=dict)
+    store: bool = True
+    previous_id: str | None = None  # the stored conversation that goes before this one
+    has_instructions: bool = False
+    # The request's bytes from here up to its closing `]}` are the messages that a later request may carry on.
+    conversation_at: int = 0
+    compact_at_tokens: int | None = None
+
+
+def translate(document: Json, destination: Destination) -> tuple[bytes, ResponsesPlan]:
+    request = destination.with_defaults(document)
+    request.refuse(_REFUSED)
+    request.get("metadata", dict)
+    messages, is_compacted = _messages(request)
+    tool_fields, offered = tools.read_tools(request)
+    own = {
+        "max_tokens": request.integer("max_output_tokens", 1),
+        "reasoning_effort": request.child("reasoning").get("effort", str),
+        "response_format": _format(request.child("text").child("format")),
+    }
+    fields = chat.common_fields(request) | tool_fields | without_nulls(own)
+    instructions = request.get("instructions", str)
+    opening = [{"role": "system", "content": instructions}] if instructions else []
+    body = chat.encode(destination, fields, messages=opening + messages)
+    conversation_at = len(chat.encode(destination, fields, messages=opening)) - len(b"]}") + len(opening)
+    plan = ResponsesPlan(
+        destination.name,
+        bool(request.get("stream", bool)),
+        echo=_echo(request),
+        tools={name: tool for name, tool in offered.items() if tool != tools.OfferedTool("function", name)},
+        store=request.get("store", bool) is not False,
+        previous_id=None if is_compacted else request.get("previous_response_id", str) or None,
+        has_instructions=bool(instructions),
+        conversation_at=conversation_at,
+        compact_at_tokens=_compaction_threshold(request),
+    )
+    return body, plan
+
+
+def _messages(request: JsonObject) -> tuple[list[Json], bool]:
+    """The messages, and whether a compaction item among them stands for all that came before it."""
+    conversation, is_compacted = Conversation(), False
+    text = request.fields.get("input")
+    for item in [JsonObject({"role": "user", "content": text})] if isinstance(text, str) else request.children("input"):
+        if item.get("type", str) == "compaction":
+            conversation, is_compacted = Conversation(), True
+            conversation.messages += compaction.restore(item)
+        else:
+            _add_item(conversation, item)
+    if not (messages := conversation.finish()):
+        raise request.invalid("input", "must be a string, or a list with at least one message")
+    return messages, is_compacted
+
+
+def _add_item(conversation: Conversation, item: JsonObject) -> None:
+    kind = item.get("type", str) or "message"
+    if kind == "message":
+        role = item.word("role", ("user", "assistant", "system", "developer"))
+        if item.fields.get("content") is None:
+            raise item.invalid("content", "is missing")
+        parts = [_part(part, takes_images=role == "user") for part in item.parts("content")]
+        conversation.say("system" if role == "developer" else role, parts)
+    elif kind == "reasoning":
+        thoughts = item.children("content") or item.children("summary")
+        if text := "\n".join(thought.need("text", str) for thought in thoughts):
+            conversation.extend_reply("reasoning_content", text)
+    elif kind in tools.CALL_TYPES:
+        call = tools.past_call(item)
+        conversation.call(call.id, call.name, call.arguments)
+    elif kind in tools.RESULT_TYPES:
+        conversation.result(item.need("call_id", str), _result(item, kind))
+    elif not kind.endswith(("_call", "_output", "_list_tools")):  # those record tools that the model isn't shown
+        raise item.unsupported("type", _SEND_IT_ALL)
+
+
+def _result(item: JsonObject, kind: str) -> list[Json]:
+    if kind == "shell_call_output":
+        return [text_part(dump(item.need("output", list)).decode())]
+    status = [text_part(item.need("status", str))] if kind == "apply_patch_call_output" else []
+    return status + [_part(part, takes_images=True) for part in item.parts("output")]
+
+
+def _part(part: JsonObject, takes_images: bool) -> Json:
+    kind = part.need("type", str)
+    if kind in _TEXT_PARTS:
+        return text_part(part.need("text", str))
+    if kind == "refusal":
+        return text_part(part.need("refusal", str))
+    if kind in ("input_image", "image_url") and takes_images:
+        part.refuse({"file_id": "Send the image itself, as a data URL in `image_url`."})
+        is_nested = isinstance(part.fields.get("image_url"), dict)
+        return image_part(part.child("image_url").need("url", str) if is_nested else part.need("image_url", str))
+    raise part.unsupported("type", "Send text, or images in a user's message or a tool's output.")
+
+
+def _format(wanted: JsonObject) -> Json | None:
+    match wanted.word("type", ("text", "json_object", "json_schema"), default="text"):
+        case "json_object":
+            return {"type": "json_object"}
+        case "json_schema":
+            return chat.schema_format(wanted.need("schema", dict), wanted.get("name", str))
+    return None
+
+
+def _compaction_threshold(request: JsonObject) -> int | None:
+    for rule in request.children("context_management"):
+        rule.word("type", ("compaction",))
+        if (tokens := rule.integer("compact_threshold", 1)) is None:
+            raise rule.invalid("compact_threshold", "is missing")
+        return tokens
+    return None
+
+
+def _echo(request: JsonObject) -> bytes:
+    fields = request.fields
+    small = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    small |= {name: fields[name] for name in _ECHOED if name in fields}
+    echo = dump(small | {name: fields[name] for name in _ECHOED_IF_SMALL if name in fields})
+    return echo if len(echo) <= LARGEST_ECHO_BYTES else dump(small)

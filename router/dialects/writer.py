@@ -1,0 +1,46 @@
+"""What each dialect's answer has in common."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from router.dialects.chat_stream import Piece
+from router.dialects.documents import Json, dump
+from router.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Everything in an answer that doesn't follow from the request and the worker's stream."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created_at: float = field(default_factory=time.time)
+    clock_ns: Callable[[], int] = time.monotonic_ns
+
+
+class Writer(ABC):
+    """One answer. A stream is `begin`, then `add` for each piece, up to the ending or a `fail`."""
+
+    content_type = "text/event-stream"
+
+    @abstractmethod
+    def begin(self) -> list[Json]: ...
+
+    @abstractmethod
+    def add(self, piece: Piece) -> list[Json]: ...
+
+    @abstractmethod
+    def sign_of_life(self) -> list[Json]:
+        """Events that add nothing to the answer, and that restart the client's idle clock."""
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> list[Json]: ...
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The answer for a client that asked for no stream, once its ending has been added."""
+
+    def encode(self, events: list[Json]) -> bytes:
+        return b"".join(b"event: %s\ndata: %s\n\n" % (event["type"].encode(), dump(event)) for event in events)
