@@ -1,14 +1,13 @@
 """Each protocol's shape for an error."""
 
+import re
+
 from router.dialects.documents import Json
 from router.errors import ApiError
 
-OLLAMA_PATHS = frozenset(
-    f"/api/{name}"
-    for name in ("chat", "generate", "embed", "embeddings", "tags", "show", "ps", "version", "pull")
-    + ("create", "copy", "push", "delete")
+_OLLAMA_PATH = re.compile(
+    r"/api/(chat|generate|embed|embeddings|tags|show|ps|version|pull|create|copy|push|delete|blobs/.*)"
 )
-OLLAMA_BLOBS_PREFIX = "/api/blobs/"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -22,7 +21,7 @@ _ANTHROPIC_TYPES = {
 def error_body(path: str, error: ApiError) -> Json:
     if path.startswith("/v1/messages"):
         return anthropic_error(error)
-    if path in OLLAMA_PATHS or path.startswith(OLLAMA_BLOBS_PREFIX):
+    if _OLLAMA_PATH.fullmatch(path):
         return ollama_error(error)
     return error.body()
 

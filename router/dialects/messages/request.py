@@ -66,9 +66,8 @@ def _add_user(conversation: Conversation, blocks: list[JsonObject]) -> None:
     own: list[Json] = []
     for block in blocks:
         if block.need("type", str) == "tool_result":
-            parts = [part for inner in block.parts("content") for part in _parts(inner)]
             failure = [text_part("The tool failed:")] if block.get("is_error", bool) else []
-            conversation.result(block.need("tool_use_id", str), failure + parts)
+            conversation.result(block.need("tool_use_id", str), failure + _content(block))
         else:
             own += _parts(block)
     if own:
@@ -96,11 +95,13 @@ def _parts(block: JsonObject) -> list[Json]:
         case "document":
             return _labels(block, "title", "context") + _document(block.child("source"))
         case "search_result":
-            return _labels(block, "title", "source") + [
-                part for each in block.parts("content") for part in _parts(each)
-            ]
+            return _labels(block, "title", "source") + _content(block)
         case _:
             return [text_part(f"The tool {block.need('tool_name', str)} is available.")]
+
+
+def _content(holder: JsonObject) -> list[Json]:
+    return [part for block in holder.parts("content") for part in _parts(block)]
 
 
 def _labels(block: JsonObject, *names: str) -> list[Json]:
@@ -121,7 +122,7 @@ def _document(source: JsonObject) -> list[Json]:
         case "text":
             return [text_part(source.need("data", str))]
         case "content":
-            return [part for block in source.parts("content") for part in _parts(block)]
+            return _content(source)
     raise source.unsupported("type", "Send the document's text, or its pages as images.")
 
 

@@ -13,6 +13,8 @@ from router.dialects.writer import Stamp, Writer
 from router.errors import ApiError
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "compaction": "cmp", "function_call": "fc"}
+_UNSET: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+_UNSET |= dict.fromkeys(("error", "incomplete_details", "usage"))
 # For the calls that have events of their own: the field that those carry, and their name.
 _CALL_EVENTS = {
     "function_call": ("arguments", "function_call_arguments"),
@@ -66,9 +68,8 @@ class ResponsesWriter(Writer):
 
     def whole(self) -> Json:
         head = {"id": self.id, "object": "response", "created_at": int(self._stamp.created_at)}
-        unknown = {"error": None, "incomplete_details": None, "usage": None}
-        echo: Json = orjson.loads(self._plan.echo)
-        return {**head, "model": self._plan.model, **echo, **unknown, **self._outcome, "output": list(self._items)}
+        echo: Json = orjson.loads(self._plan.settings_echo) | orjson.loads(self._plan.texts_echo)
+        return {**head, "model": self._plan.model, **_UNSET, **echo, **self._outcome, "output": list(self._items)}
 
     def reply(self) -> bytes:
         """The answer as a chat message, for a later request to carry on from."""

@@ -32,8 +32,8 @@ def summary_request(chat_request: Json, threshold_tokens: int) -> tuple[bytes, b
     return dump({**fields, "max_tokens": limit, "messages": conversation.messages}), bool(older)
 
 
-def compacted(chat_request: Json, summary: str, has_instructions: bool) -> tuple[bytes, tuple[int, str]]:
-    """The request with the summary in place, where its conversation starts, and the content of the item."""
+def compacted(chat_request: Json, summary: str, has_instructions: bool) -> tuple[bytes, int]:
+    """The request with the summary in place of the older messages, and where its conversation starts."""
     system, _, latest = _split(chat_request.pop("messages"))
     conversation = Conversation()
     conversation.messages += system
@@ -42,18 +42,20 @@ def compacted(chat_request: Json, summary: str, has_instructions: bool) -> tuple
         content = latest.pop(0)["content"]
         conversation.say("user", [text_part(content)] if isinstance(content, str) else content)
     messages = conversation.messages + latest
-    kept = dump(messages[has_instructions:])
     body = dump({**chat_request, "messages": messages})
-    return body, (len(body) - len(kept), _PREFIX + base64.urlsafe_b64encode(kept).decode())
+    return body, len(body) - len(dump(messages[has_instructions:]))
+
+
+def item_content(conversation: bytes) -> str:
+    """Its base64 has line breaks, so that the router doesn't take it for an image and leave it unread."""
+    return _PREFIX + base64.encodebytes(b"[%s]" % conversation).decode()
 
 
 def restore(item: JsonObject) -> list[Json]:
     content = item.need("encrypted_content", str)
-    problem = item.invalid(
-        "encrypted_content", "was not made by this version of mlx-swap. Send the conversation itself"
-    )
+    problem = item.invalid("encrypted_content", "was not made by this version of mlx-swap. Send the conversation")
     try:
-        messages = orjson.loads(base64.urlsafe_b64decode(content.removeprefix(_PREFIX)))
+        messages = orjson.loads(base64.b64decode(content.removeprefix(_PREFIX)))
     except ValueError:
         raise problem from None
     if not (content.startswith(_PREFIX) and isinstance(messages, list) and all(map(_is_message, messages))):

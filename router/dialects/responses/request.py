@@ -9,6 +9,7 @@ from router.dialects.responses import compaction, tools
 
 # A response repeats parts of its request, which the router must hold meanwhile.
 LARGEST_ECHO_BYTES = 2**20
+CLOSING = b"]}"  # what follows the last message of a chat request
 _SEND_IT_ALL = "Send the conversation in `input`, or use `previous_response_id`."
 _REFUSED = {
     "background": "Wait for the answer, or stream it.",
@@ -16,19 +17,20 @@ _REFUSED = {
     "prompt": "Send the text itself, as `instructions` and `input`.",
     "top_logprobs": "Use /v1/chat/completions.",
 }
-_ECHOED = ("temperature", "top_p", "max_output_tokens", "previous_response_id", "parallel_tool_calls")
-_ECHOED_IF_SMALL = ("instructions", "tools", "tool_choice", "metadata", "reasoning", "text")
+_ECHOED_SETTINGS = ("temperature", "top_p", "max_output_tokens", "previous_response_id", "parallel_tool_calls")
+_ECHOED_TEXTS = ("instructions", "tools", "tool_choice", "metadata", "reasoning", "text")
 _TEXT_PARTS = ("input_text", "output_text", "text")
 
 
 @dataclass(frozen=True)
 class ResponsesPlan(Plan):
-    echo: bytes = b"{}"
+    settings_echo: bytes = b"{}"
+    texts_echo: bytes = b"{}"
     tools: dict[str, tools.OfferedTool] = field(default_factory=dict)
     store: bool = True
     previous_id: str | None = None  # the stored conversation that goes before this one
     has_instructions: bool = False
-    # The request's bytes from here up to its closing `]}` are the messages that a later request may carry on.
+    # The request's bytes from here up to its CLOSING are the messages that a later request may carry on.
     conversation_at: int = 0
     compact_at_tokens: int | None = None
 
@@ -48,16 +50,17 @@ def translate(document: Json, destination: Destination) -> tuple[bytes, Response
     instructions = request.get("instructions", str)
     opening = [{"role": "system", "content": instructions}] if instructions else []
     body = chat.encode(destination, fields, messages=opening + messages)
-    conversation_at = len(chat.encode(destination, fields, messages=opening)) - len(b"]}") + len(opening)
+    before = chat.encode(destination, fields, messages=opening).removesuffix(CLOSING) + b"," * len(opening)
     plan = ResponsesPlan(
         destination.name,
         bool(request.get("stream", bool)),
-        echo=_echo(request),
+        settings_echo=_echo(request, _ECHOED_SETTINGS),
+        texts_echo=_echo(request, _ECHOED_TEXTS),
         tools={name: tool for name, tool in offered.items() if tool != tools.OfferedTool("function", name)},
         store=request.get("store", bool) is not False,
         previous_id=None if is_compacted else request.get("previous_response_id", str) or None,
         has_instructions=bool(instructions),
-        conversation_at=conversation_at,
+        conversation_at=len(before),
         compact_at_tokens=_compaction_threshold(request),
     )
     return body, plan
@@ -137,9 +140,6 @@ def _compaction_threshold(request: JsonObject) -> int | None:
     return None
 
 
-def _echo(request: JsonObject) -> bytes:
-    fields = request.fields
-    small = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-    small |= {name: fields[name] for name in _ECHOED if name in fields}
-    echo = dump(small | {name: fields[name] for name in _ECHOED_IF_SMALL if name in fields})
-    return echo if len(echo) <= LARGEST_ECHO_BYTES else dump(small)
+def _echo(request: JsonObject, names: tuple[str, ...]) -> bytes:
+    echo = dump({name: request.fields[name] for name in names if name in request.fields})
+    return echo if len(echo) <= LARGEST_ECHO_BYTES else b"{}"
