@@ -41,7 +41,8 @@ def program():
         search = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
         path = next(filter(None, (shutil.which(name, path=search) for name in names)), None)
         if path is None:
-            give_up = pytest.fail if os.environ.get("MLX_SWAP_TESTS_NEED_PROGRAMS") else pytest.skip
+            may_lack = names[0] in os.environ.get("MLX_SWAP_TESTS_MAY_LACK", "").split()
+            give_up = pytest.fail if os.environ.get("MLX_SWAP_TESTS_NEED_PROGRAMS") and not may_lack else pytest.skip
             give_up(f"{names[0]} is not installed")
         return path
 
