@@ -11,6 +11,8 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
@@ -52,7 +54,7 @@ def open_source(source: object, spec: LoadSpec) -> IO[bytes]:
         return io.BytesIO(from_base64(source.partition(",")[2], "What follows a data URL's comma"))
     if scheme in ("http", "https"):
         access.check_remote(spec)
-        return _download(source)
+        return _download(source, spec)
     if scheme != "file" and source.startswith("://", len(scheme)):
         raise WorkerError("Only http and https URLs can be fetched.")
     path = local_file(unquote(urlsplit(source).path) if scheme == "file" else source, spec)
@@ -78,20 +80,37 @@ def local_file(name: str, spec: LoadSpec) -> Path:
     return path
 
 
-def image(source: object, spec: LoadSpec) -> "Image":
-    """Upright and decoded."""
-    from PIL import Image, ImageOps
+def open_image(source: object, spec: LoadSpec) -> "Image":
+    """Only its header is read, so its size is known before it takes any memory. Closing it closes its file."""
+    from PIL import Image
 
-    with open_source(source, spec) as file:
-        try:
-            picture = Image.open(file, formats=_IMAGE_FORMATS)
-            if picture.width * picture.height > MAX_IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            return ImageOps.exif_transpose(picture)
-        except Image.DecompressionBombError:
-            raise WorkerError(f"Scale the image down to {MAX_IMAGE_PIXELS:,} pixels or fewer.", status=413) from None
-        except Exception:  # Pillow's decoders raise many kinds
-            raise WorkerError(f"The image can't be decoded. Send one of {', '.join(_IMAGE_FORMATS)}.") from None
+    file = open_source(source, spec)
+    with ExitStack() as on_failure, _image_errors():
+        picture = Image.open(on_failure.enter_context(file), formats=_IMAGE_FORMATS)
+        if picture.width * picture.height > MAX_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        on_failure.pop_all()
+        return picture
+
+
+def decode_image(picture: "Image") -> "Image":
+    """An upright copy, with its pixels in memory."""
+    from PIL import ImageOps
+
+    with _image_errors():
+        return ImageOps.exif_transpose(picture)
+
+
+@contextmanager
+def _image_errors() -> Iterator[None]:
+    from PIL import Image
+
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise WorkerError(f"Scale the image down to {MAX_IMAGE_PIXELS:,} pixels or fewer.", status=413) from None
+    except Exception:  # Pillow's decoders raise many kinds
+        raise WorkerError(f"The image can't be decoded. Send one of {', '.join(_IMAGE_FORMATS)}.") from None
 
 
 def audio(source: object, spec: LoadSpec, rate: int = 48_000) -> io.BytesIO:
@@ -119,24 +138,27 @@ def video(source: object, spec: LoadSpec, folder: str) -> str:
     return copy.name
 
 
-def _download(url: str) -> IO[bytes]:
+def _download(url: str, spec: LoadSpec) -> IO[bytes]:
     import httpx
 
-    data, deadline = io.BytesIO(), time.monotonic() + DOWNLOAD_SECONDS
-    try:
-        with httpx.stream("GET", url, follow_redirects=True, timeout=DOWNLOAD_SECONDS) as response:
-            if not response.is_success:
-                raise _not_fetched(url, f"it answered {response.status_code}")
-            for chunk in response.iter_bytes():
-                if data.tell() + len(chunk) > MAX_MEDIA_BYTES:
-                    raise _too_large()
-                if time.monotonic() > deadline:
-                    raise _not_fetched(url, f"it took over {DOWNLOAD_SECONDS} s")
-                data.write(chunk)
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise _not_fetched(url, str(error)[:200] or type(error).__name__) from None
-    data.seek(0)
-    return data
+    deadline = time.monotonic() + DOWNLOAD_SECONDS
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile(dir=scratch_folder(spec)))
+        try:
+            with httpx.stream("GET", url, follow_redirects=True, timeout=DOWNLOAD_SECONDS) as response:
+                if not response.is_success:
+                    raise _not_fetched(url, f"it answered {response.status_code}")
+                for chunk in response.iter_bytes():
+                    if file.tell() + len(chunk) > MAX_MEDIA_BYTES:
+                        raise _too_large()
+                    if time.monotonic() > deadline:
+                        raise _not_fetched(url, f"it took over {DOWNLOAD_SECONDS} s")
+                    file.write(chunk)
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise _not_fetched(url, str(error)[:200] or type(error).__name__) from None
+        file.seek(0)
+        on_failure.pop_all()
+        return file
 
 
 def _not_fetched(url: str, reason: str) -> WorkerError:
