@@ -5,6 +5,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+CLIENT_LEFT = 499
+# A message that quotes a worker's output ends with it, after this.
+OUTPUT_MARK = " Last output: "
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -30,6 +33,11 @@ class ApiError(Exception):
         elif self.status == 401:
             headers["WWW-Authenticate"] = "Bearer"
         return headers
+
+
+def without_output(message: str) -> str:
+    """For a key that may not read logs, since a worker may print anything, other clients' prompts included."""
+    return message.partition(OUTPUT_MARK)[0]
 
 
 def did_you_mean(name: str, known: Iterable[str], most: int = 1) -> str:

@@ -1,16 +1,16 @@
 """Who gets in. Everything here is decided from the request's head, before its body is read."""
 
-import hashlib
-import hmac
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from router.config import Config
+from router.config import Config, Key
 from router.config.resolved import is_loopback
+from router.config.schema import PRIORITIES
 from router.errors import ApiError
+from router.proxy.caller import Caller, key_digest
 from router.proxy.sockets import KEY_PROTOCOL, offered_protocols
 
 _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
@@ -18,7 +18,7 @@ _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
 
 def check(request: web.BaseRequest, config: Config, *, is_open: bool) -> None:
     settings, headers = config.settings, request.headers
-    keys = settings.api_keys + settings.admin_keys
+    keys = config.keys
     host = headers.get("Host")
     # A web page can point its own name at 127.0.0.1, and would then count as the same origin.
     checks_host = not keys and (config.on_loopback or settings.allowed_hosts)
@@ -31,9 +31,22 @@ def check(request: web.BaseRequest, config: Config, *, is_open: bool) -> None:
     elif not (keys or is_open or "*" in settings.allowed_origins) and headers.get("Sec-Fetch-Site") == "cross-site":
         # A page's <img> or link sends no Origin, but could still load a model.
         raise ApiError(403, "origin_not_allowed", "Another site sent the browser here. Open the address directly.")
-    if keys and not (is_open or is_preflight(request) or _has_key(request, keys)):
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        raise ApiError(401, "invalid_api_key", message)
+    if keys and not (is_open or is_preflight(request)):
+        _find_key(request, keys)
+
+
+def caller(request: web.BaseRequest, config: Config) -> Caller:
+    key = _find_key(request, config.keys) if config.keys else None
+    priority = request.headers.get("X-Priority", "").strip().lower() or None
+    if priority and priority not in PRIORITIES:
+        raise ApiError(400, "invalid_priority", f"X-Priority must be high, normal or low, not {priority[:40]!r}.")
+    return Caller(key, key is None or key.admin or not config.settings.admin_keys, priority)
+
+
+def require_admin(request: web.BaseRequest, config: Config) -> Caller:
+    if not (who := caller(request, config)).is_admin:
+        raise ApiError(403, "admin_only", "This needs one of the admin_keys.")
+    return who
 
 
 def cors_headers(request: web.BaseRequest, config: Config) -> dict[str, str]:
@@ -44,37 +57,27 @@ def cors_headers(request: web.BaseRequest, config: Config) -> dict[str, str]:
     return {"Vary": "Origin", "Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*"}
 
 
-def is_admin(request: web.BaseRequest, config: Config) -> bool:
-    return not config.settings.admin_keys or _has_key(request, config.settings.admin_keys)
-
-
-def require_admin(request: web.BaseRequest, config: Config) -> None:
-    if not is_admin(request, config):
-        raise ApiError(403, "admin_only", "This needs one of the admin_keys.")
-
-
 def is_preflight(request: web.BaseRequest) -> bool:
     return request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
 
 
-def _has_key(request: web.BaseRequest, keys: tuple[str, ...]) -> bool:
+def _find_key(request: web.BaseRequest, keys: tuple[Key, ...]) -> Key:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     offered += [
         name.removeprefix(KEY_PROTOCOL) for name in offered_protocols(request) if name.startswith(KEY_PROTOCOL)
     ][:1]
-    # Digests have one length, and every pair is compared, so the time taken tells nothing about any key.
-    digests = [_digest(each) for each in offered if each]
-    return sum(hmac.compare_digest(digest, key) for digest in digests for key in _digests(keys)) > 0
+    # Only digests are compared, so the time taken tells nothing about any key.
+    known = _by_digest(keys)
+    if found := [key for secret in offered if secret and (key := known.get(key_digest(secret)))]:
+        return max(found, key=lambda key: key.admin)
+    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+    raise ApiError(401, "invalid_api_key", message)
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="replace")).digest()
-
-
-@lru_cache(maxsize=8)
-def _digests(keys: tuple[str, ...]) -> list[bytes]:
-    return [_digest(key) for key in keys]
+@lru_cache(maxsize=2)
+def _by_digest(keys: tuple[Key, ...]) -> dict[str, Key]:
+    return {key_digest(key.key): key for key in keys}
 
 
 def _hostname(url: str) -> str:

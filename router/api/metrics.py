@@ -42,8 +42,7 @@ class Metrics(Collector):
         self.registry = prometheus.CollectorRegistry(auto_describe=False)
         self.registry.register(self)  # first, so that the series it starts at zero are in the same scrape
         prometheus.ProcessCollector(registry=self.registry)
-        self.traffic = Traffic(pool.registry.is_real)
-        self.registry.register(self.traffic)
+        self.traffic = Traffic(self.registry, pool.registry.is_real)
         self._loads = self._counter("loads", "Starts of a worker.", "result")
         self._evictions = self._counter("evictions", "Workers evicted.", "reason")
         self._released = self._counter("released_bytes", "Memory that evicted workers held at their end.", "reason")

@@ -49,6 +49,8 @@ async def list_models(request: web.BaseRequest, service: Service) -> web.Respons
 
 async def get_model(request: web.BaseRequest, service: Service) -> web.Response:
     pool, name = service.pool, request.path.removeprefix(PREFIX)
+    if not name:
+        return await list_models(request, service)
     model = pool.registry.names.resolve(name).model
     if not pool.registry.is_real(model.name):
         raise ApiError(404, "model_not_found", f"{name!r} is not in the registry, and has not been used yet.")

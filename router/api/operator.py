@@ -24,8 +24,12 @@ POLL_SECONDS = 0.25
 STATUS_SECONDS = 1.0
 
 
+def is_browser(request: web.BaseRequest) -> bool:
+    return "text/html" in request.headers.get("Accept", "")
+
+
 async def home(request: web.BaseRequest, service: Service) -> web.Response:
-    if "text/html" in request.headers.get("Accept", ""):
+    if is_browser(request):
         return web.Response(status=302, headers={"Location": "/ui"})
     return web.json_response({"name": "mlx-swap", "version": VERSION, "message": "The status page is at /ui."})
 
@@ -47,7 +51,7 @@ def _snapshot(request: web.BaseRequest, service: Service) -> dict[str, Any]:
     return {
         "version": VERSION,
         "time": time.time(),  # happenings are dated by this clock, which may not be the reader's
-        "admin": guards.is_admin(request, config),
+        "admin": guards.caller(request, config).is_admin,
         "shutting_down": service.closing,
         "max_resident_models": config.settings.max_resident_models,
         "eviction": config.settings.eviction,

@@ -1,10 +1,14 @@
 """What the handlers share."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+
+from aiohttp import web
 
 from router.api.metrics import Metrics
 from router.pool.pool import Pool
 from router.proxy.body import Spool
+from router.proxy.switchboard import Switchboard
 from router.reloading import Reloader
 
 
@@ -16,3 +20,10 @@ class Service:
     spool: Spool = field(default_factory=Spool)
     forwarding: int = 0  # HTTP requests between their first byte and their answer's last
     closing: bool = False
+    switchboard: Switchboard = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.switchboard = Switchboard(self.pool)
+
+
+Handler = Callable[[web.BaseRequest, Service], Awaitable[web.StreamResponse]]

@@ -1,68 +1,34 @@
-"""Where a model's server listens, and an HTTP client that changes nothing on the way there.
+"""Where a model's server listens, and an HTTP client that changes nothing on the way there."""
 
-Only this file leans on undocumented parts of aiohttp's client. `tests/proxy` fails where they change.
-"""
-
-import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import aiohttp
-from aiohttp import hdrs
-from aiohttp.connector import Connection
-from aiohttp.http import StreamWriter
-from multidict import CIMultiDict
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 # Below the idle timeout of common servers (2 s and up), so that a request is never written to a closing connection.
 FOREIGN_KEEPALIVE_SECONDS = 1.5
 BUILTIN_KEEPALIVE_SECONDS = 30.0
-ONE_WRITE_BYTES = 32 * 1024  # a transport buffers this much without waiting for the server to read
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30.0)
-_READING: dict[str, Any] = {"auto_decompress": False, "max_line_size": 64 * 1024, "max_field_size": 64 * 1024}
-_UNUSED: dict[str, Any] = {"writer": None, "continue100": None, "timer": None, "traces": [], "session": None}
+CONNECT_SECONDS = 30.0
+LONGEST_HEADER_BYTES = 64 * 1024
+# What an exchange raises when its connection fails after it was made.
+BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)
+_NO_CONNECTION = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 class NotConnected(Exception):
     """Nothing has been sent."""
 
 
-class _BareRequest(aiohttp.ClientRequest):
-    """Adds no header but `Host`. `skip_auto_headers` would do the same, but sorts and copies for each request."""
-
-    _skip_auto_headers = CIMultiDict({"Content-Type": None})
-
-    def update_headers(self, headers: Any) -> None:
-        self.headers = CIMultiDict({hdrs.HOST: self.url.host_port_subcomponent or ""})
-        self.headers.extend(headers or ())
-
-    def update_auto_headers(self, skip_auto_headers: Iterable[str] | None) -> None:
-        pass
-
-    async def send_with(self, body: bytes, connection: Connection) -> aiohttp.ClientResponse:
-        """In one write. `send` would start a task for the body, so as to read an early answer meanwhile."""
-        assert connection.protocol is not None
-        writer = StreamWriter(connection.protocol, self.loop)
-        await writer.write_headers(f"{self.method} {self.url.raw_path_qs} HTTP/1.1", self.headers)
-        await writer.write_eof(body)
-        return self.response_class(
-            self.method, self.url, request_info=self.request_info, loop=self.loop, stream_writer=writer, **_UNUSED
-        )
-
-
-def _session(connector: aiohttp.BaseConnector, **options: Any) -> aiohttp.ClientSession:
-    session = aiohttp.ClientSession(
-        connector=connector,
-        timeout=_TIMEOUT,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        request_class=_BareRequest,
-        **_READING,
-        **options,
-    )
-    # aiohttp would repeat a WebSocket's handshake after a disconnect, though the worker may have acted on the first.
-    session._retry_connection = False
-    return session
+async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """After these errors aiohttp repeats a GET, PUT or DELETE, though the worker may have acted on the first."""
+    try:
+        return await send(request)
+    except _NO_CONNECTION:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError(str(error)) from error
 
 
 async def _refuse_redirect(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
@@ -73,6 +39,20 @@ async def _refuse_redirect(request: aiohttp.ClientRequest, send: aiohttp.ClientH
     return response
 
 
+def _session(connector: aiohttp.BaseConnector, *, for_socket: bool = False) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        connector_owner=not for_socket,
+        middlewares=(_send_once, _refuse_redirect) if for_socket else (),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        auto_decompress=False,
+        max_line_size=LONGEST_HEADER_BYTES,
+        max_field_size=LONGEST_HEADER_BYTES,
+    )
+
+
 @lru_cache(maxsize=256)
 def _url(text: str) -> URL:
     return URL(text, encoded=True)  # a URL remembers its parts, which the client asks for on every request
@@ -81,7 +61,6 @@ def _url(text: str) -> URL:
 class Endpoint:
     def __init__(self, base_url: str, connector: aiohttp.BaseConnector) -> None:
         self._base_url, self._connector = base_url, connector
-        self._loop = asyncio.get_running_loop()
         self.session = _session(connector)
 
     @classmethod
@@ -101,32 +80,26 @@ class Endpoint:
         return _url(self._base_url + raw_path)
 
     async def send(
-        self, method: str, raw_path: str, headers: CIMultiDict[str], body: bytes | AsyncIterator[bytes] | None
+        self, method: str, raw_path: str, headers: Mapping[str, str], body: bytes | AsyncIterator[bytes] | None
     ) -> aiohttp.ClientResponse:
-        """One exchange, without the session: its redirects, cookies and retries cost a tenth of a small request."""
-        small = body if isinstance(body, bytes) and len(body) <= ONE_WRITE_BYTES else None
-        data = None if small else body
-        request = _BareRequest(method, self.url(raw_path), headers=headers, data=data, loop=self._loop)
+        middlewares = () if method == "POST" else (_send_once,)
         try:
-            connection = await self._connector.connect(request, [], _TIMEOUT)
-        except OSError as error:
-            raise NotConnected(str(error) or "the connection timed out") from error
-        response = None
-        try:
-            assert connection.protocol is not None
-            connection.protocol.set_response_params(skip_payload=method == "HEAD", read_until_eof=True, **_READING)
-            response = await (request.send_with(small, connection) if small else request.send(connection))
-            return await response.start(connection)
-        except BaseException:
-            if response is not None:
-                response.close()  # which also stops sending the body
-            connection.close()
-            raise
+            return await self.session.request(
+                method, self.url(raw_path), headers=headers, data=body, allow_redirects=False, middlewares=middlewares
+            )
+        except _NO_CONNECTION as error:
+            raise NotConnected(str(error)) from error
 
     async def open_socket(
         self, raw_path: str, headers: Mapping[str, str], protocols: Sequence[str], max_msg_size: int
     ) -> aiohttp.ClientWebSocketResponse:
-        # Only a session's middleware can stop ws_connect from following a redirect, and it would slow every request.
-        async with _session(self._connector, connector_owner=False, middlewares=(_refuse_redirect,)) as session:
+        # `ws_connect` takes no middleware of its own, and the session's would slow every other request.
+        async with _session(self._connector, for_socket=True) as session:
             url = self.url(raw_path)
-            return await session.ws_connect(url, headers=headers, protocols=protocols, max_msg_size=max_msg_size)
+            try:
+                return await session.ws_connect(url, headers=headers, protocols=protocols, max_msg_size=max_msg_size)
+            except _NO_CONNECTION as error:
+                raise NotConnected(str(error)) from error
+
+    async def close(self) -> None:
+        await self.session.close()

@@ -33,19 +33,27 @@ class Lease:
         label: str,
         keep_alive_seconds: float | None = None,
         uncapped: bool = False,
+        priority: str | None = None,
+        key: str = "",
+        waited_seconds: float = 0.0,
     ) -> None:
         self._lessor = lessor
         self.now = lessor.clock.now
         self.model, self.route, self.label = model, route, label
         self.keep_alive_seconds, self.uncapped = keep_alive_seconds, uncapped
+        self.priority = priority or model.entry.priority
+        self.key = key  # tells one client from another, and is never shown
+        self.waited_seconds = waited_seconds  # under earlier leases, if the request has been queued again
         self.ticket = 0
         self.worker: Worker | None = None  # a `url` model has none
-        self.arrived_at = self.progress_at = self.now()
+        self.progress_at = self.now()
+        self.arrived_at = self.progress_at - waited_seconds
         self.granted_at: float | None = None
         self.download_seconds = 0.0
         self.watched = model.stalls_before_first_byte  # whether the stall clock runs
         self.writing = False  # waiting for the client, so a stall is not the worker's fault
         self._error: ApiError | None = None
+        self._interrupted = False
         self._answered: asyncio.Future[None] | None = None
         self._task: asyncio.Task[object] | None = None
 
@@ -68,8 +76,11 @@ class Lease:
     ) -> None:
         task, self._task = self._task, None
         self._lessor.release(self)
+        if self._error is None:
+            return
         # If the client hung up as well, the cancellation is its own and goes on.
-        if self._error and task and task.uncancel() == 0 and kind is asyncio.CancelledError:
+        is_only_cut = task is not None and self._interrupted and task.uncancel() == 0
+        if kind is None or (kind is asyncio.CancelledError and is_only_cut):
             raise self._error from None
 
     def grant(self, endpoint: Endpoint, worker: Worker | None) -> None:
@@ -81,22 +92,34 @@ class Lease:
         """Refuse it if it waits, or cut it if it runs."""
         if self._error is None:
             self._error = error
-            if self._task:
-                self._task.cancel()
+            # Before Python 3.13, a task that cancels itself can't take it back, and is interrupted after the block.
+            if self._task and self._task is not asyncio.current_task():
+                self._interrupted = self._task.cancel()
             self._wake()
 
     def progress(self) -> None:
         self.progress_at, self.watched = self.now(), True
 
-    def server_timing(self) -> str:
-        if self._answered is None:
-            return NO_WAIT_TIMING
-        waited = (self.granted_at or self.now()) - self.arrived_at
-        worker, loading = self.worker, 0.0
+    @property
+    def wait_seconds(self) -> float:
+        """For the grant, any download and load included."""
+        return (self.granted_at or self.now()) - self.arrived_at
+
+    @property
+    def load_seconds(self) -> float:
+        worker = self.worker
         if worker and worker.ready_at and worker.ready_at > self.arrived_at:
-            loading = worker.ready_at - max(worker.started_at, self.arrived_at)
-        queueing = max(0.0, waited - loading - self.download_seconds)
-        timing = f"queue;dur={queueing * 1000:.1f}, load;dur={loading * 1000:.1f}"
+            return worker.ready_at - max(worker.started_at, self.arrived_at)
+        return 0.0
+
+    @property
+    def queue_seconds(self) -> float:
+        return max(0.0, self.wait_seconds - self.load_seconds - self.download_seconds)
+
+    def server_timing(self) -> str:
+        if self._answered is None and not self.waited_seconds:
+            return NO_WAIT_TIMING
+        timing = f"queue;dur={self.queue_seconds * 1000:.1f}, load;dur={self.load_seconds * 1000:.1f}"
         return f"{timing}, download;dur={self.download_seconds * 1000:.1f}" if self.download_seconds else timing
 
     def _wake(self) -> None:

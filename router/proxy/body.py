@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from typing import IO, NamedTuple
@@ -80,12 +81,24 @@ class Body:
             raise ApiError(507, "disk_full", f"{problem}. Free some disk space, or set TMPDIR.") from error
         await self._spool.give_way()
 
+    async def fill(self, data: bytes) -> None:
+        """Take a whole body at once."""
+        if self.append(data):
+            await self.flush()
+
+    async def fetch(self, start: int, end: int) -> bytes:
+        return await asyncio.to_thread(self.read, start, end) if self.file else self.read(start, end)
+
+    async def blocks(self, start: int, end: int) -> AsyncIterator[bytes]:
+        for offset in range(start, end, BLOCK_BYTES):
+            yield await self.fetch(offset, min(end, offset + BLOCK_BYTES))
+
     def read(self, start: int, end: int) -> bytes:
         """Blocks if the body is on disk."""
         if self.file is None:
             return bytes(self._buffer[start:end])
-        self.file.seek(start)
-        return self.file.read(end - start)
+        # Not `seek` and `read`, since a thread may still be reading for a worker that handed the request back.
+        return os.pread(self.file.fileno(), end - start, start)
 
     def find(self, needle: bytes, start: int) -> int:
         """Blocks if the body is on disk."""
@@ -108,8 +121,8 @@ class Body:
     async def _stream(self, splices: Sequence[Splice]) -> AsyncIterator[bytes]:
         position = 0
         for start, end, data in [*sorted(splices), Splice(self.size, self.size, b"")]:
-            for offset in range(position, start, BLOCK_BYTES):
-                yield await asyncio.to_thread(self.read, offset, min(start, offset + BLOCK_BYTES))
+            async for block in self.blocks(position, start):
+                yield block
                 await self._spool.give_way()
             if data:
                 yield data

@@ -1,20 +1,22 @@
-"""A request made ready for its worker: which model it names, and what to send."""
+"""A request for a model, as the client made it. `outgoing` says what a worker gets."""
 
 import asyncio
+import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 from aiohttp import web
-from multidict import CIMultiDict
+from multidict import CIMultiDictProxy
 
-from router.config import Model
 from router.errors import ApiError
 from router.models.names import Names, Target
-from router.proxy import headers
-from router.proxy.body import BLOCK_BYTES, Body, Splice, apply_splices
+from router.pool.lease import Lease
+from router.proxy.body import BLOCK_BYTES, Body
+from router.proxy.caller import Caller, priority_of_tier
 from router.proxy.fields import Fields
 from router.proxy.form_fields import MultipartFields, UrlEncodedFields
 from router.proxy.json_fields import read_json
@@ -22,58 +24,112 @@ from router.proxy.receive import receive
 from router.units import parse_duration
 
 UPSTREAM_PREFIX = "/upstream/"
-_SOCKET_SUFFIX = "/realtime"  # of the built-in workers' routes that are WebSockets
+# A built-in worker serves each of these under the other path.
+BUILTIN_PATHS = {"/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank"}
 _PARENT_SEGMENT = re.compile(r"[/\\]\.\.(?:[/\\;]|$)")
 _LONGEST_DURATION = 100
 
 
 @dataclass(slots=True)
+class Outcome:
+    """What became of one client's request, filled in as it goes, for the metrics and the log."""
+
+    route: str
+    began_at: float
+    key_name: str = ""
+    model: str | None = None
+    status: int = 200
+    lease: Lease | None = None
+    first_byte_at: float | None = None
+
+
+@dataclass(slots=True)
 class Call:
-    model: Model
-    route: str | None  # what a built-in worker must serve
-    label: str
+    name: str  # of the model or an alias, as the client sent it
+    target: Target  # what the name means now; a reload may change it
+    caller: Caller
+    outcome: Outcome
+    method: str
     raw_path: str
-    headers: CIMultiDict[str]
-    body: Body | None = None
-    splices: list[Splice] | None = None
-    keep_alive_seconds: float | None = None
+    raw_query: str
+    headers: CIMultiDictProxy[str]
+    body: Body
+    fields: Fields | None = None  # of the body, if it has any
+    is_socket: bool = False
+    is_opaque: bool = False  # under /upstream/, where nothing is decoded or edited
+
+    def __post_init__(self) -> None:
+        self.outcome.model = self.target.model.name
+
+    @property
+    def label(self) -> str:
+        """How status and errors speak of it."""
+        label = f"{self.method} {self.raw_path[:100]}"
+        return f"a WebSocket ({label})" if self.is_socket else label
+
+    @property
+    def builtin_path(self) -> str:
+        path = unquote(self.raw_path)
+        return BUILTIN_PATHS.get(path, path)
+
+    def query(self) -> UrlEncodedFields | None:
+        return _query_fields(self.raw_query)
 
 
-async def read_call(request: web.BaseRequest, names: Names, body: Body) -> Call:
-    fields, is_json = None, False
+async def read_call(
+    request: web.BaseRequest, names: Names, caller: Caller, outcome: Outcome, body: Body, name_fields: Sequence[str]
+) -> Call:
+    fields: Fields | None = None
     if request.body_exists:
         is_json = await receive(request, body, names.config.settings, opaque=False)
-        fields = await read_json(body) if is_json else await _read_form(request, body)
-    return make_call(request, names, body, fields, is_json)
+        fields = await read_json(body) if is_json else await read_form(body, request.headers.get("Content-Type", ""))
+    return make_call(request, names, caller, outcome, body, fields, name_fields)
 
 
-def make_call(request: web.BaseRequest, names: Names, body: Body, fields: Fields | None, is_json: bool) -> Call:
+def make_call(
+    request: web.BaseRequest,
+    names: Names,
+    caller: Caller,
+    outcome: Outcome,
+    body: Body,
+    fields: Fields | None,
+    name_fields: Sequence[str] = ("model",),
+) -> Call:
     path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
-    query = UrlEncodedFields(raw_query.encode(errors="replace")) if raw_query else None
-    given = _value("model", fields, query)
-    name = names.default_for(request.path) if given is None else given
+    query = _query_fields(raw_query)
+    values = (query.values if query else {}) | (fields.values if fields else {})
+    name = next((values[field] for field in name_fields if field in values), None)
+    if name is None:
+        name = names.default_for(BUILTIN_PATHS.get(request.path, request.path))
     if not isinstance(name, str):
         raise _no_model(request, name, unread=fields is None and body.size > 0)
-    target = names.resolve(name)
-    model = target.model
-    if not model.builtin:
-        _check_path(request.path)
-    elif request.method != "POST" or request.path.endswith(_SOCKET_SUFFIX):
-        _check_socket_route(request, name)
+    target = caller.resolve(names, name)
+    _check_path(request.path)
+    if priority := priority_of_tier(values.get("service_tier")):
+        caller = dataclasses.replace(caller, priority=priority)
+    if "keep_alive" in values:
+        seconds = keep_alive_seconds(values["keep_alive"])
+        caller = dataclasses.replace(caller, keep_alive_seconds=seconds if caller.is_admin else None)
+    method, headers = request.method, request.headers
+    return Call(name, target, caller, outcome, method, path, raw_query, headers, body, fields, wants_socket(request))
+
+
+async def read_upstream_call(
+    request: web.BaseRequest, names: Names, caller: Caller, outcome: Outcome, body: Body
+) -> Call:
+    """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
+    path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
+    segments = path.removeprefix(UPSTREAM_PREFIX).split("/")
+    prefixes = ((count, unquote("/".join(segments[:count]))) for count in range(min(len(segments), 32), 0, -1))
+    known = (each for each in prefixes if names.knows(each[1]) and caller.sees(names.resolve(each[1]).model))
+    count, name = next(known, (1, unquote(segments[0])))
+    rest = "/" + "/".join(segments[count:])
     call = Call(
-        model, request.path, f"{request.method} {path[:100]}", path, headers.to_worker(request.headers, model, name)
+        name, caller.resolve(names, name), caller, outcome, request.method, rest, raw_query, request.headers, body
     )
-    call.body = body
-    call.headers.popall("Content-Encoding", None)
-    if is_json and "json" not in call.headers.get("Content-Type", "").lower():
-        call.headers["Content-Type"] = "application/json"
-    if (keep_alive := _value("keep_alive", fields, query)) is not None:
-        call.keep_alive_seconds = _keep_alive_seconds(keep_alive)
-    sent_name = model.entry.upstream_model or (None if given or model.builtin else name)
-    if sent_name or target.defaults:
-        raw_query = _edit(call, target, sent_name, fields, raw_query)
-    if raw_query:
-        call.raw_path = f"{path}?{raw_query}"
+    call.is_socket, call.is_opaque = wants_socket(request), True
+    _check_path(unquote(rest))
+    await receive(request, body, names.config.settings, opaque=True)
     return call
 
 
@@ -81,85 +137,22 @@ def wants_socket(request: web.BaseRequest) -> bool:
     return request.headers.get("Upgrade", "").lower() == "websocket"
 
 
-def _check_socket_route(request: web.BaseRequest, name: str) -> None:
-    """The worker would refuse it too, but only after a load, and perhaps an eviction."""
-    is_socket_route = request.path.endswith(_SOCKET_SUFFIX)
-    if not (is_socket_route and wants_socket(request)):
-        wanted = "a WebSocket" if is_socket_route else "POST requests"
-        raise ApiError(405, "method_not_allowed", f"On {request.path[:100]}, {name!r} takes only {wanted}.")
-
-
-def _check_path(decoded_path: str) -> None:
-    """A server that resolved `..` would let the client out of a `url` model's base path, with that model's key."""
-    if ".." in decoded_path and _PARENT_SEGMENT.search(decoded_path):
-        raise ApiError(400, "invalid_path", "A path may not have a `..` segment.")
-
-
-def _edit(call: Call, target: Target, sent_name: str | None, fields: Fields | None, raw_query: str) -> str:
-    """Put the name and the defaults in the body if it has fields, and otherwise in the query, which is returned."""
-    overrides = {"model": sent_name} if sent_name else {}
-    raw = raw_query.encode(errors="replace")
-    query = UrlEncodedFields(raw)
-    if fields is None:
-        splices = query.splices(overrides, target.defaults)
-    else:
-        call.splices = fields.splices(overrides, target.defaults)
-        splices = query.splices(overrides, {}) if "model" in query.values else []
-    return apply_splices(raw, splices).decode()
-
-
-def upstream_call(request: web.BaseRequest, names: Names) -> Call:
-    """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
-    path, mark, query = request.rel_url.raw_path_qs.partition("?")
-    segments = path.removeprefix(UPSTREAM_PREFIX).split("/")
-    prefixes = ((count, unquote("/".join(segments[:count]))) for count in range(min(len(segments), 32), 0, -1))
-    count, name = next((each for each in prefixes if names.knows(each[1])), (1, unquote(segments[0])))
-    model = names.resolve(name).model
-    if model.builtin:
-        raise ApiError(
-            404, "unknown_route", f"{name!r} is a built-in model. /upstream/ is for `command` and `url` ones."
-        )
-    rest = "/" + "/".join(segments[count:])
-    _check_path(unquote(rest))
-    return Call(
-        model,
-        None,
-        f"{request.method} {rest[:100]}",
-        rest + mark + query,
-        headers.to_worker(request.headers, model, name),
-    )
-
-
-async def _read_form(request: web.BaseRequest, body: Body) -> Fields | None:
-    content_type = request.content_type
-    if content_type.startswith("multipart/"):
-        header = request.headers["Content-Type"]
-        return await asyncio.to_thread(MultipartFields, body, header) if body.file else MultipartFields(body, header)
+async def read_form(body: Body, content_type: str) -> Fields | None:
+    media_type = content_type.partition(";")[0].strip().lower()
+    if media_type.startswith("multipart/"):
+        if body.file:
+            return await asyncio.to_thread(MultipartFields, body, content_type)
+        return MultipartFields(body, content_type)
     # curl gives that type to any upload, so a large one isn't taken for a form.
-    if content_type == "application/x-www-form-urlencoded" and body.size <= BLOCK_BYTES:
+    if media_type == "application/x-www-form-urlencoded" and body.size <= BLOCK_BYTES:
         form = UrlEncodedFields(body.read(0, body.size))
         return form if form.spans() else None
-    if content_type == "application/json" and body.size:
+    if media_type == "application/json" and body.size:
         raise ApiError(400, "invalid_json", "The body is not usable JSON: it must be an object, starting with `{`.")
     return None
 
 
-def _value(name: str, fields: Fields | None, query: Fields | None) -> Any:
-    for source in (fields, query):
-        if source and (value := source.values.get(name)) is not None and value != "":
-            return value
-    return None
-
-
-def _no_model(request: web.BaseRequest, name: Any, unread: bool) -> ApiError:
-    if name is not None:
-        return ApiError(400, "invalid_model", "`model` must be a string.")
-    problem = "Its body is neither a JSON object nor a form. " if unread else ""
-    advice = "Send `model` in the JSON, the form or the query, or set default_models in the registry."
-    return ApiError(400, "missing_model", f"{request.method} {request.path[:100]} names no model. {problem}{advice}")
-
-
-def _keep_alive_seconds(value: Any) -> float:
+def keep_alive_seconds(value: Any) -> float:
     text = f"{value:f}" if isinstance(value, float) else str(value).strip()
     try:
         # The parser's time grows with the square of the length.
@@ -168,3 +161,21 @@ def _keep_alive_seconds(value: Any) -> float:
         message = '`keep_alive` must be seconds or a duration like "5m". 0 unloads at once, and a negative one never.'
         raise ApiError(400, "invalid_keep_alive", message) from error
     return math.inf if text.startswith("-") and seconds else seconds
+
+
+def _query_fields(raw_query: str) -> UrlEncodedFields | None:
+    return UrlEncodedFields(raw_query.encode(errors="replace")) if raw_query else None
+
+
+def _check_path(decoded_path: str) -> None:
+    """A server that resolved `..` would let the client out of a `url` model's base path, with that model's key."""
+    if ".." in decoded_path and _PARENT_SEGMENT.search(decoded_path):
+        raise ApiError(400, "invalid_path", "A path may not have a `..` segment.")
+
+
+def _no_model(request: web.BaseRequest, name: Any, unread: bool) -> ApiError:
+    if name is not None:
+        return ApiError(400, "invalid_model", "`model` must be a string.")
+    problem = "Its body is neither a JSON object nor a form. " if unread else ""
+    advice = "Send `model` in the JSON, the form or the query, or set default_models in the registry."
+    return ApiError(400, "missing_model", f"{request.method} {request.path[:100]} names no model. {problem}{advice}")

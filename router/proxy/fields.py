@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from router.proxy.body import Splice
 
-READ_FIELDS = ("model", "keep_alive")  # the only ones whose values the router looks at
+READ_FIELDS = ("model", "name", "keep_alive", "service_tier")  # the only ones whose values the router looks at
+LONGEST_VALUE_BYTES = 4096
 
 
 class Span(NamedTuple):
@@ -20,7 +21,7 @@ class Span(NamedTuple):
 
 
 class Fields(ABC):
-    values: Mapping[str, Any]
+    values: dict[str, Any]  # of those READ_FIELDS that are neither null nor empty
 
     @abstractmethod
     def spans(self) -> list[Span]: ...
@@ -29,7 +30,10 @@ class Fields(ABC):
     def encode(self, value: Any) -> bytes: ...
 
     @abstractmethod
-    def insertion(self, added: dict[str, Any]) -> Splice: ...
+    def insertion(self, added: dict[str, Any], spans: list[Span]) -> Splice: ...
+
+    def has(self, name: str) -> bool:
+        return any(span.name == name and not span.blank for span in self.spans())
 
     def splices(self, overrides: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Splice]:
         spans = self.spans()
@@ -46,7 +50,7 @@ class Fields(ABC):
         ]
         present = {span.name for span in spans}
         if added := {name: value for name, value in changes.items() if name not in present}:
-            splices.append(self.insertion(added))
+            splices.append(self.insertion(added, spans))
         return splices
 
 

@@ -8,11 +8,10 @@ from urllib.parse import quote_plus, unquote_plus, urlencode
 
 from router.errors import ApiError
 from router.proxy.body import BLOCK_BYTES, Body, Splice
-from router.proxy.fields import READ_FIELDS, Fields, Span, form_pairs, form_text
+from router.proxy.fields import LONGEST_VALUE_BYTES, READ_FIELDS, Fields, Span, form_pairs, form_text
 
 MOST_PARTS = 1000
 LONGEST_HEAD_BYTES = 16 * 1024
-_LONGEST_VALUE_BYTES = 4096
 _DISPOSITION = re.compile(rb"\r\ncontent-disposition:([^\r]*(?:\r\n[ \t][^\r]*)*)", re.IGNORECASE)
 _PARAMETER = re.compile(rb';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;\s]*))')
 
@@ -33,7 +32,7 @@ class MultipartFields(Fields):
         self._dashed = b"--" + boundary.encode()
         self._spans: list[Span] = []
         self._bodiless: set[int] = set()  # where a part's headers and the next boundary share one line break
-        self.values: dict[str, str] = {}
+        self.values = {}
         opens_at_once = body.read(0, len(self._dashed)) == self._dashed and self._is_delimiter(0)
         self._first = position = 0 if opens_at_once else self._next_delimiter(0)
         while body.read(after := position + len(self._dashed), after + 2) != b"--":
@@ -68,7 +67,7 @@ class MultipartFields(Fields):
         if following == start:
             self._bodiless.add(start)
         if name in READ_FIELDS and end > start:
-            self.values[name] = self._body.read(start, min(end, start + _LONGEST_VALUE_BYTES)).decode(errors="replace")
+            self.values[name] = self._body.read(start, min(end, start + LONGEST_VALUE_BYTES)).decode(errors="replace")
         return following
 
     def spans(self) -> list[Span]:
@@ -81,7 +80,7 @@ class MultipartFields(Fields):
     def encode(self, value: Any) -> bytes:
         return form_text(value).encode()
 
-    def insertion(self, added: dict[str, Any]) -> Splice:
+    def insertion(self, added: dict[str, Any], spans: list[Span]) -> Splice:
         template = b'%s\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n'
         parts = (template % (self._dashed, name.encode(), text.encode()) for name, text in form_pairs(added))
         return Splice(self._first, self._first, b"".join(parts))
@@ -95,7 +94,7 @@ class UrlEncodedFields(Fields):
             raise _invalid(f"a URL-encoded one may have 1 MiB and {MOST_PARTS} fields at most")
         self._size = len(raw)
         self._spans: list[Span] = []
-        self.values: dict[str, str] = {}
+        self.values = {}
         for match in re.finditer(rb"(?<![^&])([^&=]*)=([^&]*)", raw):
             name = unquote_plus(match[1].decode(errors="replace"))
             self._spans.append(Span(name, *match.span(2), not match[2]))
@@ -108,7 +107,7 @@ class UrlEncodedFields(Fields):
     def encode(self, value: Any) -> bytes:
         return quote_plus(form_text(value)).encode()
 
-    def insertion(self, added: dict[str, Any]) -> Splice:
+    def insertion(self, added: dict[str, Any], spans: list[Span]) -> Splice:
         return Splice(
             self._size, self._size, (b"&" if self._size else b"") + urlencode(list(form_pairs(added))).encode()
         )

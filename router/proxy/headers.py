@@ -6,15 +6,16 @@ from urllib.parse import quote
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 
 from router.config import Model
-from workers.contract.protocol import MODEL_HEADER
+from workers.contract.protocol import MODEL_HEADER, PRIORITY_HEADER
 
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"}
 _HOP_BY_HOP |= {"proxy-authenticate", "proxy-authorization"}
 _NOT_TO_WORKER = frozenset(
-    _HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", MODEL_HEADER.lower()}
+    _HOP_BY_HOP
+    | {"host", "content-length", "expect", "authorization", "x-api-key", MODEL_HEADER.lower(), PRIORITY_HEADER.lower()}
 )
 _NOT_TO_CLIENT = frozenset(_HOP_BY_HOP)
-_MODEL_HEADER = istr(MODEL_HEADER)
+_MODEL_HEADER, _PRIORITY_HEADER = istr(MODEL_HEADER), istr(PRIORITY_HEADER)
 
 
 def _passed(headers: CIMultiDictProxy[str], dropped: frozenset[str], prefix: str) -> CIMultiDict[str]:
@@ -33,10 +34,11 @@ def _dropped_among(names: tuple[str, ...], dropped: frozenset[str], prefix: str)
     return [name for name in names if name.lower() in dropped or name.lower().startswith(prefix)]
 
 
-def to_worker(sent: CIMultiDictProxy[str], model: Model, name_as_sent: str) -> CIMultiDict[str]:
+def to_worker(sent: CIMultiDictProxy[str], model: Model, name_as_sent: str, priority: str) -> CIMultiDict[str]:
     headers = _passed(sent, _NOT_TO_WORKER, "sec-websocket-")
     if model.builtin:
         headers[_MODEL_HEADER] = quote(name_as_sent, errors="replace")
+        headers[_PRIORITY_HEADER] = priority
     elif key := model.entry.api_key:
         headers["Authorization"] = f"Bearer {key}"
         if "anthropic-version" in sent:

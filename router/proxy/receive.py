@@ -1,7 +1,7 @@
 """Taking in a request's body, within its limits."""
 
 import asyncio
-import math
+import contextlib
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -13,6 +13,7 @@ from router.proxy.decoding import Decoder
 from router.units import format_duration, format_size
 
 LARGEST_JSON_BYTES = 64 * 10**6
+FRAMING_CHECK_SECONDS = 0.1
 _JSON_SPACE = b" \t\r\n"
 
 
@@ -46,12 +47,25 @@ async def receive(request: web.BaseRequest, body: Body, settings: Settings, *, o
 
 
 async def _next_chunk(request: web.BaseRequest, timeout_seconds: float) -> bytes:
-    try:
-        async with asyncio.timeout(None if math.isinf(timeout_seconds) else timeout_seconds):
-            return await request.content.readany()
-    except TimeoutError as error:
-        message = f"No more of the body came for {format_duration(timeout_seconds)} (stall_timeout)."
-        raise ApiError(408, "upload_stalled", message) from error
+    waited_seconds = 0.0
+    while waited_seconds < timeout_seconds:
+        step_seconds = min(FRAMING_CHECK_SECONDS, timeout_seconds - waited_seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(step_seconds):
+                return await request.content.readany()
+        if _has_broken_framing(request):
+            raise web.RequestPayloadError
+        waited_seconds += step_seconds
+    message = f"No more of the body came for {format_duration(timeout_seconds)} (stall_timeout)."
+    raise ApiError(408, "upload_stalled", message)
+
+
+def _has_broken_framing(request: web.BaseRequest) -> bool:
+    """aiohttp's C parser doesn't tell a body's reader of a bad chunk. It queues the error as the next request.
+
+    Nothing public shows that. If this attribute goes, a test fails, and such a body gets 408 at stall_timeout.
+    """
+    return bool(getattr(request.protocol, "_messages", None)) and not request.content.is_eof()
 
 
 def check_size(size: int, is_json: bool | None, settings: Settings) -> None:

@@ -9,11 +9,14 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from router.errors import ApiError
+from router.pool.endpoint import BROKEN
 from router.pool.lease import Lease
-from router.pool.pool import Pool
 from router.pool.worker import Worker
+from router.proxy.body import apply_splices
 from router.proxy.call import Call
-from router.proxy.relay import Unreached, worker_failed
+from router.proxy.exchange import worker_failed
+from router.proxy.outgoing import prepare
+from router.proxy.switchboard import Switchboard
 from workers.contract.protocol import SOCKET_BUSY, SOCKET_IDLE
 
 LARGEST_MESSAGE_BYTES = 16 * 2**20
@@ -41,30 +44,27 @@ def protocols_without_key(request: web.BaseRequest) -> list[str]:
     return [name for name in offered_protocols(request) if not name.startswith(KEY_PROTOCOL)]
 
 
-async def accept(request: web.BaseRequest, protocols: Sequence[str]) -> web.WebSocketResponse:
-    # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
-    client = web.WebSocketResponse(protocols=protocols, max_msg_size=_REFUSED_BYTES, compress=False, autoclose=False)
-    await client.prepare(request)
-    return client
-
-
 async def close(socket: Socket, code: int, reason: str = "") -> None:
+    message = reason.encode(errors="replace")[:120].decode(errors="ignore").encode()
     with contextlib.suppress(OSError):
-        message = reason.encode(errors="replace")[:120].decode(errors="ignore").encode()
-        await asyncio.wait_for(socket.close(code=code, message=message), CLOSE_TIMEOUT_SECONDS)
+        async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS):
+            await socket.close(code=code, message=message)
 
 
 async def close_with_error(client: web.WebSocketResponse, error: ApiError) -> None:
     with contextlib.suppress(OSError):
-        await asyncio.wait_for(client.send_json({"type": "error", **error.body()}), CLOSE_TIMEOUT_SECONDS)
+        async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS):
+            await client.send_json({"type": "error", **error.body()})
     code = WSCloseCode.INTERNAL_ERROR if error.status >= 500 else WSCloseCode.POLICY_VIOLATION
     await close(client, WSCloseCode.TRY_AGAIN_LATER if error.status in (429, 503) else code, error.message)
 
 
 class SocketRelay:
-    def __init__(self, request: web.BaseRequest, call: Call, pool: Pool, client: web.WebSocketResponse | None) -> None:
-        self._request, self._call, self._pool = request, call, pool
-        self.client = client  # already accepted, if its first message named the model
+    _call: Call
+
+    def __init__(self, request: web.BaseRequest, switchboard: Switchboard) -> None:
+        self._request, self._switchboard, self._pool = request, switchboard, switchboard.pool
+        self.client: web.WebSocketResponse | None = None
         self._worker: Worker | None = None
         self._upstream: aiohttp.ClientWebSocketResponse | None = None
         self._pumps: list[asyncio.Task[None]] = []
@@ -74,14 +74,24 @@ class SocketRelay:
         self._told_busy = False
         self._quiet_at = 0.0
 
-    async def run(self, first_message: str | None = None) -> None:
+    async def accept(self, protocols: Sequence[str]) -> web.WebSocketResponse:
+        # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
+        client = web.WebSocketResponse(
+            protocols=protocols, max_msg_size=_REFUSED_BYTES, compress=False, autoclose=False
+        )
+        await client.prepare(self._request)
+        self.client = client
+        return client
+
+    async def run(self, call: Call) -> None:
+        """A socket that has been accepted already named its model in a first message, which is the call's body."""
+        self._call = call
         self._pool.on_change.add(self._changed.set)
         try:
-            async with self._lease() as lease:
-                await self._open(lease, first_message)
+            async with self._switchboard.reach(call, self._open) as lease:
                 await self._until_quiet(lease)
             while await self._until_busy():
-                async with self._lease() as lease:
+                async with self._switchboard.lease(call) as lease:
                     await self._until_quiet(lease)
             await self._finish(lease)
         finally:
@@ -91,41 +101,34 @@ class SocketRelay:
             if self._upstream:  # here, because a client that hangs up right after its close cancels this task
                 await close(self._upstream, *self._client_close)
 
-    def _lease(self) -> Lease:
-        call = self._call
-        return Lease(self._pool, call.model, call.route, f"a WebSocket ({call.label})", call.keep_alive_seconds, True)
-
-    async def _open(self, lease: Lease, first_message: str | None) -> None:
-        call, self._worker = self._call, lease.worker
+    async def _open(self, call: Call, lease: Lease) -> Lease:
+        self._worker, model, outgoing = lease.worker, call.target.model, prepare(call, lease.priority)
         protocols = protocols_without_key(self._request)
         try:
             self._upstream = upstream = await lease.endpoint.open_socket(
-                call.raw_path, call.headers, () if call.model.builtin else protocols, _REFUSED_BYTES
+                outgoing.raw_path, outgoing.headers, () if model.builtin else protocols, _REFUSED_BYTES
             )
-            if first_message is not None:
-                await upstream.send_str(first_message)
+            if self.client is not None:
+                await upstream.send_str(apply_splices(call.body.read(0, call.body.size), outgoing.splices).decode())
         except aiohttp.WSServerHandshakeError as error:
-            message = f"{call.model.name!r} refused a WebSocket on this route, with status {error.status}."
+            message = f"{model.name!r} refused a WebSocket on this route, with status {error.status}."
             raise ApiError(error.status if error.status >= 400 else 502, "socket_refused", message) from error
-        except aiohttp.ClientConnectorError as error:
-            raise Unreached(call, error) from error
-        except (aiohttp.ClientError, OSError) as error:
-            raise await worker_failed(lease, error) from error
-        chosen = protocols[:1] if call.model.builtin else list(filter(None, [upstream.protocol]))
-        if self.client is None:
-            self.client = await accept(self._request, chosen)
+        except BROKEN as error:
+            raise await worker_failed(call, lease, error) from error
+        client = self.client
+        if client is None:
+            client = await self.accept(protocols[:1] if model.builtin else list(filter(None, [upstream.protocol])))
         self._quiet_at = lease.now() + OPENING_SECONDS
-        self._pumps = [
-            asyncio.create_task(self._pump(*ends)) for ends in ((self.client, upstream), (upstream, self.client))
-        ]
+        self._pumps = [asyncio.create_task(self._pump(*ends)) for ends in ((client, upstream), (upstream, client))]
         for pump in self._pumps:
             pump.add_done_callback(lambda _: self._changed.set())
+        return lease
 
     async def _pump(self, source: Socket, sink: Socket) -> None:
         from_worker = source is self._upstream
         while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
             data = message.data
-            is_signal = from_worker and self._call.model.builtin and data in (SOCKET_BUSY, SOCKET_IDLE)
+            is_signal = from_worker and self._call.target.model.builtin and data in (SOCKET_BUSY, SOCKET_IDLE)
             self._note_activity(from_worker, data if is_signal else None)
             if not is_signal:
                 with contextlib.suppress(OSError):  # the other pump reports how that end closed
@@ -139,7 +142,7 @@ class SocketRelay:
 
     def _note_activity(self, from_worker: bool, signal: str | None) -> None:
         now, was = self._pool.clock.now(), self._quiet_at
-        if not self._call.model.builtin:
+        if not self._call.target.model.builtin:
             self._quiet_at = now + (QUIET_AFTER_ANSWER_SECONDS if from_worker else QUIET_WHILE_BUSY_SECONDS)
         elif signal or self._told_busy:
             self._told_busy = signal != SOCKET_IDLE
@@ -164,7 +167,9 @@ class SocketRelay:
         while not self._is_closed and (seconds := self._busy_seconds()) > 0:
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), seconds)
+                # Not `wait_for`, which on Python 3.11 swallows a cut that comes together with a change.
+                async with asyncio.timeout(seconds):
+                    await self._changed.wait()
 
     async def _until_busy(self) -> bool:
         while not (self._is_closed or self._must_go or (self._worker and self._worker.ended.is_set())):
@@ -185,4 +190,4 @@ class SocketRelay:
         elif self._worker_close:
             await close(self.client, *self._worker_close)
         else:
-            raise await worker_failed(lease, ConnectionResetError("it sent no close frame"))
+            raise await worker_failed(self._call, lease, ConnectionResetError("it sent no close frame"))

@@ -13,7 +13,7 @@ from router.errors import ApiError
 from router.proxy import json_outline
 from router.proxy.body import BLOCK_BYTES, Body, Spool, apply_splices
 from router.proxy.form_fields import MOST_PARTS, MultipartFields, UrlEncodedFields
-from router.proxy.json_fields import parse_small, read_json
+from router.proxy.json_fields import read_json
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -50,6 +50,16 @@ def through(raw, read, overrides, defaults, on_disk):
     return asyncio.run(run())
 
 
+def fields_of(raw):
+    return asyncio.run(read_json(in_memory(raw))).spans()
+
+
+def in_memory(raw):
+    body = Body(Spool(), 10**9)
+    body.append(raw)
+    return body
+
+
 def edited(pairs, overrides, defaults, blank):
     """The pairs that a worker should see: those sent, in their order, and those added."""
     filled = {name for name, value in pairs if value != blank}
@@ -74,6 +84,11 @@ def json_objects(draw):
     return f"{space()}{{{','.join(members) or space()}}}{space()}".encode()
 
 
+def named(raw):
+    model = json.loads(raw).get("model")
+    return None if model == "" else model
+
+
 def json_pairs(raw):
     return json.loads(raw, object_pairs_hook=list)
 
@@ -83,7 +98,7 @@ def json_pairs(raw):
 def test_json_keeps_every_field_but_the_name_and_the_defaults(raw, overrides, defaults, on_disk):
     model, sent = through(raw, read_json, overrides, defaults, on_disk)
     kept, added = edited(json_pairs(raw), overrides, defaults, blank=None)
-    assert model == json.loads(raw).get("model")
+    assert model == named(raw)
     assert json_pairs(sent) == kept + added
     if kept + added == json_pairs(raw):
         assert sent == raw or overrides
@@ -96,7 +111,7 @@ def test_a_large_json_body_is_edited_just_as_a_small_one(raw, overrides, default
     raw = raw.replace(b"{", b'{"padding":' + padding, 1)
     model, sent = through(raw, read_json, overrides, defaults, on_disk=True)
     kept, added = edited(json_pairs(raw), overrides, defaults, blank=None)
-    assert model == json.loads(raw).get("model")
+    assert model == named(raw)
     assert json_pairs(sent) == kept + added
 
 
@@ -114,9 +129,41 @@ def test_damaged_json_is_refused_exactly_when_python_refuses_it(raw, data):
         expected = json.loads(raw.decode())
     except ValueError:
         with pytest.raises(ApiError, match="not usable JSON"):
-            parse_small(raw)
+            fields_of(raw)
     else:
-        assert parse_small(raw).keys() == expected.keys()
+        assert {span.name for span in fields_of(raw)} == expected.keys()
+
+
+@settings(seeded, max_examples=600)
+@given(json_objects(), st.integers(1, 9), st.booleans(), st.data())
+def test_an_object_read_in_pieces_has_the_outline_of_the_whole_or_is_refused_like_it(raw, step, damaged, data):
+    if damaged:
+        at = data.draw(st.integers(raw.index(b"{") + 1, len(raw)))
+        noise = data.draw(st.sampled_from([b"", b'"', b"}", b"]", b"[", b",", b"[,", b":", b"\\", b"\xff", b"},{"]))
+        raw = raw[:at] + noise + raw[at + data.draw(st.integers(0, 1)) :]
+    try:
+        json.loads(raw.decode())
+    except ValueError:
+        with pytest.raises(ValueError, match="byte"):
+            in_pieces(raw, step)
+    else:
+        assert in_pieces(raw, step) == json_outline.outline(raw)
+
+
+def in_pieces(raw, step):
+    outliner = json_outline.Outliner()
+    for start in range(0, len(raw), step):
+        outliner.feed(raw[start : start + step])
+    outliner.finish()
+    return outliner.spans
+
+
+@pytest.mark.parametrize("unit", ["é", "😀", '"', "\\", '\\"', ",", "}]", "\n", "\ud83d"], ids=ascii)
+@pytest.mark.parametrize("shift", range(7))
+def test_a_long_string_may_be_cut_in_any_character_or_escape(unit, shift):
+    text = json.dumps("x" * shift + unit * 40_000, ensure_ascii=shift % 2 == 0 or unit == "\ud83d")
+    raw = f'{{"a": [{{"b": {text}}}], "c": {text}, "model": null}}'.encode()
+    assert in_pieces(raw, 33_001) == json_outline.outline(raw)
 
 
 def depth_of(value):
@@ -133,9 +180,9 @@ def test_depth_counts_brackets_outside_strings_only(levels, value, noise, random
     raw = json.dumps(document).encode()
     if depth_of(document) > json_outline.DEEPEST:
         with pytest.raises(ApiError, match="levels deep"):
-            parse_small(raw)
+            fields_of(raw)
     else:
-        assert parse_small(raw).keys() == {"deep"}
+        assert [span.name for span in fields_of(raw)] == ["deep"]
 
 
 BOUNDARY = "xYz-1"

@@ -8,7 +8,7 @@ import pytest
 
 from router.errors import ApiError
 from router.pool.endpoint import Endpoint
-from router.proxy.call import _keep_alive_seconds
+from router.proxy.call import keep_alive_seconds
 from tests.proxy.support import error_of, exchange, head, headers_seen, shared_router, standin_server
 from tests.support.router import CHAT
 
@@ -168,10 +168,10 @@ def test_a_path_outside_v1_is_told_to_mend_its_base_url(router):
     ("value", "seconds"), [(0, 0), ("0s", 0), (1e-3, 0.001), ("1h30m", 5400), (-1, math.inf), ("-5m", math.inf)]
 )
 def test_keep_alive_takes_seconds_or_a_duration(value, seconds):
-    assert _keep_alive_seconds(value) == seconds
+    assert keep_alive_seconds(value) == seconds
 
 
 @pytest.mark.parametrize("value", ["soon", True, [], math.nan, "1s" * 1000], ids=range(5))
 def test_any_other_keep_alive_is_refused(value):
     with pytest.raises(ApiError, match="keep_alive"):
-        _keep_alive_seconds(value)
+        keep_alive_seconds(value)

@@ -1,0 +1,138 @@
+"""A call's life: taken in from a client or made by the router itself, and counted once when it ends."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from types import TracebackType
+from typing import Any
+
+import orjson
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from router.api import guards
+from router.api.service import Service
+from router.errors import CLIENT_LEFT, ApiError
+from router.pool.lease import Lease
+from router.proxy.body import Body
+from router.proxy.call import UPSTREAM_PREFIX, Call, Outcome, read_call, read_form, read_upstream_call
+from router.proxy.caller import Caller
+from router.proxy.exchange import Answer, exchange
+from router.proxy.json_fields import read_json
+
+log = logging.getLogger(__name__)
+
+JSON = "application/json"
+SOCKET_OPENED = 101
+_ANYONE = Caller()
+
+
+class Counted:
+    """Around one request: gives it a body and an outcome, frees the first and counts the second."""
+
+    def __init__(self, service: Service, route: str, caller: Caller, *, is_socket: bool = False) -> None:
+        self._service, self._caller, self._is_socket = service, caller, is_socket
+        self.outcome = Outcome(route, service.pool.clock.now(), caller.key_name)
+        self.body = new_body(service)
+
+    def __enter__(self) -> "Counted":
+        self._service.forwarding += not self._is_socket
+        return self
+
+    def __exit__(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
+        outcome = self.outcome
+        if isinstance(error, ApiError):
+            outcome.status = error.status
+        elif isinstance(error, asyncio.CancelledError | ConnectionError):
+            outcome.status = outcome.status if outcome.status == SOCKET_OPENED else CLIENT_LEFT
+        elif error:
+            outcome.status = 500
+        if self._is_socket:
+            outcome.lease = None  # how long a socket stays open says nothing of speed
+        self.body.close()
+        self._service.forwarding -= not self._is_socket
+        self._service.metrics.traffic.observe(outcome)
+        by_key = f" by key {outcome.key_name}" if outcome.key_name else ""
+        log.debug("%r for %s%s: %s", outcome.route[:100], outcome.model, by_key, outcome.status)
+
+
+@asynccontextmanager
+async def incoming(
+    request: web.BaseRequest, service: Service, name_fields: Sequence[str] = ("model",)
+) -> AsyncIterator[Call]:
+    """Take in the body and find the model, or raise ApiError."""
+    caller = guards.caller(request, service.pool.registry.config)
+    with Counted(service, request.path, caller) as counted:
+        yield await read(request, service, caller, counted, name_fields)
+
+
+async def read(
+    request: web.BaseRequest,
+    service: Service,
+    caller: Caller,
+    counted: Counted,
+    name_fields: Sequence[str] = ("model",),
+) -> Call:
+    names = service.pool.registry.names
+    if request.path.startswith(UPSTREAM_PREFIX):
+        return await read_upstream_call(request, names, caller, counted.outcome, counted.body)
+    return await read_call(request, names, caller, counted.outcome, counted.body, name_fields)
+
+
+@asynccontextmanager
+async def ask(
+    service: Service,
+    name: str,
+    path: str,
+    content: Mapping[str, Any] | bytes | Body,
+    *,
+    content_type: str = JSON,
+    within: Call | None = None,
+    caller: Caller = _ANYONE,
+    route: str | None = None,
+) -> AsyncIterator[Answer]:
+    """POST to a model as a client would. Enter it and read the answer in one task, which a cut interrupts.
+
+    `within` is the client's call that this serves: it says who asks, and only it is counted. Without one, `caller`
+    asks, and the request is counted under `route`.
+    """
+    with ExitStack() as stack:
+        if within:
+            caller, outcome, body = within.caller, within.outcome, new_body(service)
+            stack.callback(body.close)
+        else:
+            counted = stack.enter_context(Counted(service, route or path, caller))
+            outcome, body = counted.outcome, counted.body
+        target = caller.resolve(service.pool.registry.names, name)
+        if isinstance(content, Body):
+            body = content  # which stays its maker's to close
+        else:
+            await body.fill(content if isinstance(content, bytes) else _encode(content))
+        fields = await read_json(body) if content_type == JSON else await read_form(body, content_type)
+        headers = CIMultiDictProxy(CIMultiDict({"Content-Type": content_type}))
+        call = Call(name, target, caller, outcome, "POST", path, "", headers, body, fields)
+        async with exchange(service.switchboard, call) as answer:
+            yield answer
+
+
+async def load_now(service: Service, call: Call) -> None:
+    """Return once the call's model is ready, having sent it nothing."""
+
+    async def send_nothing(_: Call, __: Lease) -> None:
+        pass
+
+    async with service.switchboard.reach(call, send_nothing, only_loads=True):
+        pass
+
+
+def _encode(content: Mapping[str, Any]) -> bytes:
+    try:
+        return orjson.dumps(content)
+    except orjson.JSONEncodeError:  # half a surrogate pair, or an integer of more than 64 bits
+        return json.dumps(content).encode()
+
+
+def new_body(service: Service) -> Body:
+    return Body(service.spool, service.pool.registry.config.settings.max_body_size)
