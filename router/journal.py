@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from router import tasks
+
 log = logging.getLogger("router")
 
 HAPPENINGS_KEPT = 500
@@ -16,6 +18,7 @@ HAPPENINGS_KEPT = 500
 class What(StrEnum):
     DOWNLOADED = "downloaded"
     LOADING = "loading"
+    PREFETCHING = "prefetching"
     LOADED = "loaded"
     LOAD_FAILED = "load_failed"
     EVICTED = "evicted"
@@ -53,4 +56,5 @@ class Journal:
         level = logging.WARNING if happening.type in _WARNINGS else logging.INFO
         log.log(level, "%s", happening.message, extra={"happening": happening})
         for listener in self.listeners:
-            listener(happening)
+            with tasks.logging_errors("telling of a happening"):
+                listener(happening)

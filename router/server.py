@@ -7,13 +7,13 @@ import gc
 import logging
 import math
 import os
-import resource
 import signal
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import uvloop
 from aiohttp import web
 
 from router import tasks
@@ -21,10 +21,12 @@ from router.api import app
 from router.api.metrics import Metrics
 from router.api.service import Service
 from router.config import Config, ConfigError, Sources, load
+from router.connections import HttpServer
 from router.journal import Journal
 from router.memory.learned import Learned, state_folder
-from router.pool.monitor import Monitor
+from router.pool.monitor import running
 from router.pool.pool import Pool
+from router.processes import descriptors
 from router.reloading import Reloader, stamp
 from router.units import format_size
 
@@ -32,34 +34,38 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 2048
 THREADS = 16
-OPEN_FILES = 10240  # the most that macOS allows; its default of 256 is too few
 HURRIED_GRACE_SECONDS = 2.0
 POLL_SECONDS = 0.02
 
 
-async def serve(sources: Sources) -> None:
+def run(sources: Sources) -> None:
     """Raises ConfigError if it can't start."""
+    descriptors.fill_standard()
+    descriptors.raise_limit()
+    uvloop.run(_serve(sources))
+
+
+async def _serve(sources: Sources) -> None:
     read_stamp = stamp(sources.path)
     config = load(sources)
     listeners = _listen(config)
-    _raise_file_limit()
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(THREADS))
     stop, hurry = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
-    pool = Pool(config, Learned(state_folder()), Journal())
-    reloader = Reloader(sources, pool, read_stamp)
-    service = Service(pool, reloader, Metrics(pool, reloader))
-    loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reloader.try_reload()))
-    monitor = Monitor(pool)
-    server = web.Server(partial(app.handle, service), handler_cancellation=True, auto_decompress=False, access_log=None)
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    chores = []
-    try:
-        await pool.apply(config)
-        chores += [tasks.spawn(monitor.run()), tasks.spawn(reloader.watch())]
+    async with contextlib.AsyncExitStack() as stack:
+        pool = Pool(config, Learned(state_folder()), Journal())
+        reloader = Reloader(sources, pool, read_stamp)
+        service = Service(pool, reloader, Metrics(pool, reloader))
+        loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reloader.try_reload()))
+        await stack.enter_async_context(running(pool))
+        server = HttpServer(partial(app.handle, service))
+        for chore in (reloader.watch(), server.time_out_heads()):
+            stack.callback(tasks.spawn(chore).cancel)
+        runner = web.ServerRunner(server, shutdown_timeout=1)
         await runner.setup()
+        stack.push_async_callback(runner.cleanup)
         for listener in listeners:
             await web.SockSite(runner, listener, backlog=BACKLOG).start()
         _announce(pool, listeners[0])
@@ -67,12 +73,6 @@ async def serve(sources: Sources) -> None:
         gc.freeze()  # a full collection over the imports' objects would pause every stream
         await stop.wait()
         await _shut_down(service, hurry)
-    finally:
-        for chore in chores:
-            chore.cancel()
-        await runner.cleanup()
-        await monitor.close()
-        await pool.close()
 
 
 def _listen(config: Config) -> list[socket.socket]:
@@ -95,16 +95,9 @@ def _listen(config: Config) -> list[socket.socket]:
     return listeners
 
 
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard) if hard > 0 else OPEN_FILES, hard))
-
-
 def _announce(pool: Pool, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
-    config, budget = pool.registry.config, pool.scheduler.table.limits.budget_bytes
+    config, budget = pool.config, pool.view.budget_bytes
     models = f"{len(config.models)} models from {config.path}" if config.path else "no registry"
     limit = f"a budget of {format_size(budget)}" if math.isfinite(budget) else "no budget"
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -114,7 +107,7 @@ def _announce(pool: Pool, listener: socket.socket) -> None:
 async def _shut_down(service: Service, hurry: asyncio.Event) -> None:
     """The listener stays open throughout, so that clients and load balancers get a 503 rather than a refusal."""
     pool = service.pool
-    settings = pool.registry.config.settings
+    settings = pool.config.settings
     service.closing = True
     log.info("shutting down once running requests have ended; signal again to cut them")
 
@@ -134,7 +127,4 @@ async def _shut_down(service: Service, hurry: asyncio.Event) -> None:
     pool.cut_all()
     await wait(lambda: hurry.is_set() or pool.is_empty, math.inf)
     await wait(lambda: pool.is_empty, pool.clock.now() + HURRIED_GRACE_SECONDS)
-    for worker in pool.fleet.workers.values():
-        if worker.process:
-            worker.process.hurry = True
-    await wait(lambda: pool.is_empty, math.inf)
+    pool.hurry()

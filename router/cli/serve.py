@@ -42,8 +42,6 @@ def serve(
 
     Without a registry, local clients may name any Hugging Face id or folder.
     """
-    import uvloop
-
     from router import logs, server
     from router.config import ConfigError, Sources
 
@@ -60,7 +58,7 @@ def serve(
     }
     logs.configure(log_level, as_json=log_format is LogFormat.JSON)
     try:
-        uvloop.run(server.serve(Sources(config.expanduser() if config else None, flags, no_auth=no_auth)))
+        server.run(Sources(config.expanduser() if config else None, flags, no_auth=no_auth))
     except ConfigError as error:
         if log_format is LogFormat.TEXT:
             fail(str(error))

@@ -21,7 +21,7 @@ from router.errors import ApiError
 from router.journal import Journal, What
 from router.memory.learned import Learned
 from router.pool.lease import Lease
-from router.pool.monitor import Monitor
+from router.pool.monitor import running
 from router.pool.pool import Pool
 
 POLL_SECONDS = 0.1
@@ -44,8 +44,7 @@ async def run(registry: Config, model: Model, tell: Callable[[str], None]) -> Ou
             if pool.registry.located[model.name].kind in ("chat", "vlm"):
                 await _generate(lease)
                 tell(f"{model.name} answered a request")
-            assert lease.worker and lease.worker.process
-            tree = pool.launcher.trees.scan().get(lease.worker.owner, [])
+            tree = pool.processes_of(lease)
             during = _read(tree)
         await pool.unload(model.name, force=False)
         deadline = time.monotonic() + SETTLE_SECONDS
@@ -57,19 +56,8 @@ async def run(registry: Config, model: Model, tell: Callable[[str], None]) -> Ou
 @contextlib.asynccontextmanager
 async def _pool(config: Config, journal: Journal) -> AsyncIterator[Pool]:
     with tempfile.TemporaryDirectory(prefix="mlx-swap-doctor-") as folder:
-        pool = Pool(config, Learned(Path(folder)), journal)
-        monitor = Monitor(pool)
-        watching = asyncio.create_task(monitor.run())
-        try:
-            await pool.apply(config)
+        async with running(Pool(config, Learned(Path(folder)), journal)) as pool:
             yield pool
-        finally:
-            pool.shut_down(0)
-            while not pool.is_empty:
-                await asyncio.sleep(POLL_SECONDS)
-            watching.cancel()
-            await monitor.close()
-            await pool.close()
 
 
 async def _generate(lease: Lease) -> None:

@@ -10,6 +10,7 @@ class SystemMemory:
     available_bytes: int
     warned: bool = False  # the operating system itself signals pressure
     wired_bytes: int | None = None
+    is_fresh: bool = True  # false if the reading failed, and this is the last one or only the machine's size
 
     @property
     def used_bytes(self) -> int:

@@ -1,65 +1,78 @@
 """A built-in worker, which starts as a spare and is then told what to load."""
 
 import asyncio
-import contextlib
 import dataclasses
 import json
 import os
 import shutil
-import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from router import tasks
 from router.models import blas
 from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.worker import Worker
+from router.pool.reports import StoreUsed, TokensUsed
+from router.pool.store import Saved
+from router.pool.worker import Surroundings, Worker
+from router.processes.channel import Channel
 from router.processes.launcher import PYTHON_MODULE
+from router.processes.output import Output
 from router.processes.process import Process
+from router.scheduler import commands, events
 from workers.contract import protocol
+from workers.contract.kinds import KINDS
 
 _ENVIRONMENT = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 class BuiltinWorker(Worker):
-    def __init__(self, *args: Any, on_working_set: Callable[[int], None], on_warmed: Callable[[], None]) -> None:
-        super().__init__(*args)
-        self._on_working_set, self._on_warmed = on_working_set, on_warmed
-        self._control: socket.socket | None = None
+    asks_for_memory = True
+
+    def __init__(self, worker_id: int, around: Surroundings, output: Output) -> None:
+        super().__init__(worker_id, around, output)
+        self._channel: Channel | None = None
         self._folder: Path | None = None
-        self._unfinished = b""
         self._ready = asyncio.Event()
+        self._saved: asyncio.Queue[Saved] = asyncio.Queue()
         self._failure: str | None = None
-        self.warmed = False
+        self._serial = 0  # of its latest `want` or `rest`
+        self._has_store = False
+        self.warming_since: float | None = None
+
+    @property
+    def warmed(self) -> bool:
+        return self.warming_since is None
 
     def spawn(self, cwd: Path, env: Mapping[str, str], openblas: bool = True) -> None:
-        self._control, theirs = socket.socketpair()
-        self._control.setblocking(False)
         env = {**_ENVIRONMENT, **env}
         if openblas and (library := blas.openblas()):
             env.setdefault("OPENBLAS_THREAD_TIMEOUT", os.environ.get("OPENBLAS_THREAD_TIMEOUT", blas.SPIN_EXPONENT))
             env["LD_PRELOAD"] = f"{library} {env.get('LD_PRELOAD', os.environ.get('LD_PRELOAD', ''))}".strip()
-        with theirs:
-            command = [*PYTHON_MODULE, "workers", str(theirs.fileno())]
-            self.process = Process(self.launcher, self.owner, command, env, cwd, self.take_lines, [theirs.fileno()])
-        asyncio.get_running_loop().add_reader(self._control.fileno(), self._receive)
+        self._channel = Channel(self._take_line)
+        with self._channel.far_end as theirs:
+            command, passed = [*PYTHON_MODULE, "workers", str(theirs.fileno())], [theirs.fileno()]
+            self.process = Process(self.around.launcher, self.owner, command, env, cwd, self.take_lines, passed)
 
     def warm(self, targets: list[tuple[str, str | None]]) -> None:
-        if self._control:
-            self.warmed = False
-            with contextlib.suppress(OSError):  # it has died, which is reported in its own right
-                self._control.sendall(protocol.encode("warm", targets=targets))
+        self.warming_since = self.clock.now()
+        self._send("warm", targets=targets)
 
-    def launch(self, plan: LoadPlan) -> None:
-        self.spawn(plan.model.base, plan.model.entry.env, blas.is_wanted(plan.model))
+    async def launch(self, plan: LoadPlan) -> None:
+        if self.process:
+            self.process.resume()
+        else:
+            self.spawn(plan.model.base, plan.model.entry.env, blas.is_wanted(plan.model))
 
     async def load(self, plan: LoadPlan) -> None:
-        model, entry = plan.model, plan.model.entry
-        assert plan.located.kind and self._control
-        self._folder = self.launcher.make_folder(self.owner)
+        model, entry, store = plan.model, plan.model.entry, self.around.store
+        assert plan.located.kind
+        self._folder = self.around.launcher.make_folder(self.owner)
         socket_path = str(self._folder / "http.sock")
         self.endpoint = Endpoint.unix(socket_path)
+        prompts = await store.folder_for(model.name) if _saves_prompts(plan) else None
+        self._has_store = prompts is not None
         spec = protocol.LoadSpec(
             name=model.name,
             kind=plan.located.kind,
@@ -72,50 +85,79 @@ class BuiltinWorker(Worker):
             trust_remote_code=entry.trust_remote_code,
             allow_paths=None if model.allow_paths is None else list(model.allow_paths),
             allow_remote_media=model.allow_remote_media,
+            charge_bytes=plan.expected_bytes,
+            prompt_store=str(prompts) if prompts else None,
+            prompt_store_bytes=store.limit_bytes if prompts else 0,
         )
-        with contextlib.suppress(OSError):
-            message = protocol.encode("load", spec=dataclasses.asdict(spec))
-            await asyncio.get_running_loop().sock_sendall(self._control, message)
+        self._send("load", spec=dataclasses.asdict(spec))
         await self._ready.wait()
 
+    def allow(self, allowed: commands.Allow) -> None:
+        sizes = {"bytes": allowed.size_bytes, "most_bytes": allowed.most_bytes}
+        self._send("allow", serial=self._serial, **sizes, coming=allowed.coming, make_way=allowed.make_way)
+
+    async def save_prompts(self, seconds: float) -> Saved:
+        if not self._has_store:
+            return Saved()
+        self._send("save", seconds=seconds)
+        return await self._saved.get()
+
+    async def forget_prompts(self) -> None:
+        self._send("forget")
+
     async def wait_for_death(self) -> str:
-        assert self.process
+        assert self.process and self._channel
         await self.process.exited.wait()
-        self._receive()
+        self._channel.receive()
         if self._failure:
             return f"{self.process.describe_exit()}: {self._failure}"
         return f"{self.process.describe_exit()}.{self.start_hint()}"
 
     async def close(self) -> None:
-        if self._control:
-            asyncio.get_running_loop().remove_reader(self._control.fileno())
-            self._control.close()
-            self._control = None
+        if self._channel:
+            self._channel.close()
+        await super().close()
         if self._folder:  # a killed worker leaves its uploads there
             await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
-        await super().close()
 
-    def _receive(self) -> None:
-        assert self._control
-        try:
-            data = self._control.recv(256 * 1024)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
-            asyncio.get_running_loop().remove_reader(self._control.fileno())
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        for message in map(json.loads, lines):
-            if message.get("working_set_bytes"):
-                self._on_working_set(message["working_set_bytes"])
-            match message["op"]:
-                case "progress":
-                    self.progress_at = self.clock.now()
-                case "warmed":
-                    self.warmed = True
-                    self._on_warmed()
-                case "ready":
-                    self._ready.set()
-                case "failed":
-                    self._failure = " ".join(message["message"].split())[:1000]
+    def _send(self, op: str, **fields: Any) -> None:
+        if self._channel:
+            self._channel.send(protocol.encode(op, **fields))
+
+    def _take_line(self, line: bytes) -> None:
+        with tasks.logging_errors(f"reading a message from {self.name}"):
+            self._take(json.loads(line))
+
+    def _take(self, message: dict[str, Any]) -> None:
+        around = self.around
+        if message.get("working_set_bytes"):
+            around.set_working_set(message["working_set_bytes"])
+        match message.pop("op"):
+            case "progress":
+                self.progress_at = self.clock.now()
+            case "want":
+                self._serial = message["serial"]
+                around.dispatch(events.Wants(self.id, message["bytes"], message["waiting"]))
+            case "rest":
+                self._serial, self.measured_bytes = message["serial"], message["bytes"]
+                self.rested_at = self.clock.now()
+                around.dispatch(events.Rests(self.id, message["bytes"]))
+            case "usage":
+                around.report(TokensUsed(self.name, **message))
+            case "store":
+                around.report(StoreUsed(self.name, message["event"]))
+            case "saved":
+                self._saved.put_nowait(Saved(message["entries"], message["tokens"], message["bytes"]))
+            case "warmed":
+                self.warming_since = None
+                around.dispatch(events.Warmed(self.id))
+            case "ready":
+                self._ready.set()
+            case "failed":
+                self._failure = " ".join(message["message"].split())[:1000]
+
+
+def _saves_prompts(plan: LoadPlan) -> bool:
+    entry = plan.model.entry
+    is_text = plan.located.kind is not None and "/v1/chat/completions" in KINDS[plan.located.kind].routes
+    return is_text and entry.prompt_store and entry.options.get("prompt_cache_bytes") != 0

@@ -4,9 +4,12 @@ import asyncio
 
 import aiohttp
 
-from router.config.variables import PORT
+from router.config.schema import Entry
+from router.config.variables import PORT, PROMPT_STORE
 from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
+from router.pool.slots import Slots
+from router.pool.store import Saved
 from router.pool.worker import Worker
 from router.processes.process import Process
 
@@ -21,17 +24,40 @@ DAEMON_POLL_SECONDS = 0.5
 class CommandWorker(Worker):
     _port = 0
     _last_probe = ""
+    _slots: Slots | None = None
 
-    def launch(self, plan: LoadPlan) -> None:
-        entry = plan.model.entry
-        self._port = self.launcher.take_port()
-        command = [word.replace(PORT, str(self._port)) for word in entry.command or ()]
-        env = {name: value.replace(PORT, str(self._port)) for name, value in entry.env.items()}
-        self.process = Process(self.launcher, self.owner, command, env, plan.model.base, self.take_lines)
+    async def launch(self, plan: LoadPlan) -> None:
+        entry, launcher = plan.model.entry, self.around.launcher
+        self._port = launcher.take_port()
+        self.endpoint = Endpoint.tcp(f"http://127.0.0.1:{self._port}")
+        folder = None
+        if any(PROMPT_STORE in word for word in (*(entry.command or ()), *entry.env.values())):
+            if entry.prompt_store and (folder := await self.around.store.folder_for(self.name)):
+                self._slots = Slots(self, plan.model, folder)
+            # llama-server won't start without the folder, even when nothing is to be saved there.
+            folder = folder or launcher.make_folder(self.owner)
+
+        def fill(word: str) -> str:
+            return word.replace(PORT, str(self._port)).replace(PROMPT_STORE, str(folder))
+
+        command = [fill(word) for word in entry.command or ()]
+        env = {name: fill(value) for name, value in entry.env.items()}
+        self.process = Process(launcher, self.owner, command, env, plan.model.base, self.take_lines)
 
     async def load(self, plan: LoadPlan) -> None:
-        entry = plan.model.entry
-        self.endpoint = Endpoint.tcp(f"http://127.0.0.1:{self._port}")
+        await self._wait_until_healthy(plan.model.entry)
+        if self._slots:
+            await self._slots.restore()
+
+    async def save_prompts(self, seconds: float) -> Saved:
+        return await self._slots.save(seconds) if self._slots else Saved()
+
+    async def forget_prompts(self) -> None:
+        if self._slots:
+            await self._slots.erase()
+
+    async def _wait_until_healthy(self, entry: Entry) -> None:
+        assert self.endpoint
         url = self.endpoint.url(entry.health_path)
         headers = {"Authorization": f"Bearer {entry.api_key}"} if entry.api_key else {}
         while True:
@@ -58,5 +84,5 @@ class CommandWorker(Worker):
         return f"{self.process.describe_exit()}.{super().start_hint()}"
 
     async def close(self) -> None:
-        self.launcher.release_port(self._port)
+        self.around.launcher.release_port(self._port)
         await super().close()

@@ -1,8 +1,12 @@
-"""The loop between requests, the scheduler and the fleet: an event goes in, and its commands are carried out."""
+"""The pool's public face, and the loop behind it: an event goes to the scheduler, and its commands are carried out."""
 
 import asyncio
+import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Any
+
+import psutil
 
 from router import tasks
 from router.clock import Clock
@@ -10,99 +14,138 @@ from router.config import Config, Model
 from router.errors import ApiError
 from router.journal import Happening, Journal, What
 from router.memory.learned import Learned
-from router.models.downloads import Downloads
-from router.models.locate import NoSuchModel, Unusable
 from router.models.registry import Registry
 from router.pool.endpoint import Endpoint
+from router.pool.files import ModelFiles
 from router.pool.fleet import Fleet
 from router.pool.lease import Lease
+from router.pool.reports import GuessSettled, Report
+from router.pool.stalls import Stalls
+from router.pool.store import PromptStore
+from router.pool.view import View
+from router.pool.worker import Surroundings
 from router.processes.launcher import Launcher
+from router.processes.output import Output
 from router.scheduler import Scheduler, commands, events, refusals
 from router.scheduler.states import State
-from router.units import format_duration, format_size
+
+log = logging.getLogger(__name__)
 
 
 class Pool:
+    """Code outside this package uses `view`, the first group of attributes, and the methods down to `hurry`."""
+
     def __init__(self, config: Config, learned: Learned, journal: Journal) -> None:
-        self.learned, self.journal = learned, journal
-        self.clock = Clock()
-        self.scheduler = Scheduler(events.Limits())
-        self.launcher = Launcher()
+        self.clock, self.journal = Clock(), journal
         self.registry = Registry(config, learned, self.dispatch)
-        self.fleet = Fleet(self.registry, self.launcher, learned, journal, self.clock, self.dispatch)
-        self.downloads = Downloads(self.launcher, self.clock)
+        self.on_change: set[Callable[[], None]] = set()  # called when any model's state has changed
+        self.subscribers: list[Callable[[Report], None]] = []
+
+        self.learned, self.launcher, self.scheduler = learned, Launcher(), Scheduler(events.Limits())
+        self.store, self.stalls = PromptStore(self.launcher), Stalls(self.dispatch)
         self.leases: dict[int, Lease] = {}
-        self.on_change: set[Callable[[], None]] = set()
+        around = Surroundings(
+            self.launcher, self.clock, self.store, self.dispatch, self._report, self.registry.set_working_set
+        )
+        self.fleet = Fleet(around, self.registry, learned, journal)
+        self._files = ModelFiles(around, self.registry, journal, self._leases_of, self._forget_if_made_up)
+        self.downloads = self._files.downloads
+        self.view = View(self.scheduler, self.registry, self.fleet, self.downloads, self.leases, self.clock)
+        self._events: deque[events.Event] = deque()
         self._last_ticket = 0
-        self._fetches: dict[str, tuple[Model, asyncio.Task[None]]] = {}
         self._remotes: dict[str, Endpoint] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._carry_out: dict[type, Callable[[Any], None]] = {
             commands.Grant: self._grant,
             commands.Reject: self._refuse,
             commands.Cut: self._refuse,
-            commands.Fetch: self._fetch,
+            commands.Fetch: self._files.fetch,
+            commands.Check: self._files.check,
             commands.Start: self.fleet.start,
             commands.StartSpare: self.fleet.start_spare,
             commands.Warm: self.fleet.warm,
+            commands.Allow: self.fleet.allow,
             commands.Stop: self.fleet.stop,
+            commands.Guessed: lambda guess: self._report(GuessSettled(guess.model, guess.used)),
             commands.Changed: self._changed,
             commands.Notice: lambda notice: journal.record(Happening(What.NOTICE, notice.message)),
             commands.WakeAt: self._wake_at,
         }
 
-    def dispatch(self, event: events.Event) -> None:
-        """Carrying out a command never dispatches, so commands take effect in the order they were decided."""
-        for command in self.scheduler.handle(event, self.clock.now()):
-            self._carry_out[type(command)](command)
+    @property
+    def config(self) -> Config:
+        return self.registry.config
+
+    @property
+    def prompt_store_bytes(self) -> int:
+        return self.store.size_bytes
+
+    @property
+    def is_shutting_down(self) -> bool:
+        return self.view.is_shutting_down
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.fleet.workers or self.leases or self._files.is_fetching())
+
+    def lease(self, model: Model, route: str | None, label: str, *details: Any, **named: Any) -> Lease:
+        """Enter it with `async with`. The arguments are those of `Lease`."""
+        return Lease(self, model, route, label, *details, **named)
+
+    def report_unreachable(self, lease: Lease, cause: str) -> None:
+        """Have its worker replaced. Call it before the lease ends, so that no other request is given that worker."""
+        if lease.worker:
+            self.dispatch(events.Wedged(lease.worker.id, cause))
+
+    def output(self, name: str) -> Output | None:
+        return self.fleet.outputs.get(name)
+
+    def processes_of(self, lease: Lease) -> list[psutil.Process]:
+        return self.launcher.trees.scan().get(lease.worker.owner, []) if lease.worker else []
 
     async def apply(self, config: Config) -> None:
         await self.registry.apply(config)
-        for model, task in self._fetches.values():
-            if not self.registry.is_current(model):
-                task.cancel()
+        self.store.configure(config)
+        self._files.cancel_fetches(only_outdated=True)
         for name in self.fleet.outputs.keys() - self.registry.models.keys():
             del self.fleet.outputs[name]
         self.fleet.rewarm_spares()
 
-    def enqueue(self, lease: Lease) -> None:
-        name = lease.model.name
-        self._last_ticket += 1
-        lease.ticket = self._last_ticket
-        if url := lease.model.entry.url:
-            if self.scheduler.table.shutdown_at is not None:
-                raise _error(refusals.SHUTTING_DOWN)
-            self.leases[lease.ticket] = lease
-            lease.grant(self._remotes.get(url) or self._remotes.setdefault(url, Endpoint.tcp(url)), None)
-            return
-        if name not in self.registry.models:
-            if lease.model.listed:
-                raise _error(refusals.removed(name))
-            self.registry.admit(lease.model)
-        if lease.route:
-            self.registry.check_route(name, lease.route, lambda: not self._leases_of(name))
-        self.leases[lease.ticket] = lease
-        self.dispatch(events.Arrived(lease.ticket, name, lease.label, lease.keep_alive_seconds, lease.uncapped))
+    def wish(self, model: Model) -> None:
+        """Have a model loaded when its time comes, with no request waiting for it."""
+        self._admit(model)
+        if self.view.state_of(model.name) not in (State.READY, State.LOADING):
+            log.info("an operator has asked for %s to be loaded", model.name)
+        self.dispatch(events.Wish(model.name))
 
-    def release(self, lease: Lease) -> None:
-        if self.leases.pop(lease.ticket, None):
-            self.dispatch(events.Left(lease.ticket))
-        if not lease.model.listed:
-            self._forget_if_made_up(lease.model.name)
+    async def download(self, model: Model) -> None:
+        """Fetch its files if they are missing, and load nothing. Raises ApiError."""
+        self._admit(model)
+        if not model.entry.url:
+            await self._files.pull(model)
 
     async def unload(self, name: str, force: bool) -> bool:
-        """Return once its worker has gone, with whether there was one."""
-        row = self.scheduler.table.rows.get(name)
-        worker = self.fleet.workers[row.worker.id] if row and row.worker else None
+        """Return once its worker has gone, with whether there was a worker or a wish."""
+        worker_id, status = self.view.worker_of(name), self.view.model(name)
+        worker = self.fleet.workers.get(worker_id) if worker_id is not None else None
         self.dispatch(events.Unload(name, force))
         if worker:
             await worker.gone.wait()
-        return worker is not None
+        return worker is not None or bool(status and status["wished"])
+
+    async def forget_prompts(self, name: str | None) -> tuple[int, int]:
+        """Drop one model's prompts, or all, from the store and from its workers. Returns the files' number and size."""
+        for worker in list(self.fleet.workers.values()):
+            if worker.plan and name in (None, worker.name):
+                if not worker.ended.is_set():
+                    await worker.forget_prompts()
+                if worker.ended.is_set():
+                    await worker.gone.wait()  # it may be saving them just now
+        return await self.store.forget(name)
 
     def shut_down(self, timeout_seconds: float) -> None:
         self.dispatch(events.Shutdown(timeout_seconds))
-        for _, task in self._fetches.values():
-            task.cancel()
+        self._files.cancel_fetches(only_outdated=False)
         self._announce_change()
 
     def cut_all(self) -> None:
@@ -110,22 +153,91 @@ class Pool:
         for lease in list(self.leases.values()):
             lease.end(_error(refusals.SHUTTING_DOWN))
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.fleet.workers or self.leases or self._fetches)
+    def hurry(self) -> None:
+        """Kill the workers that are being stopped, without waiting out their grace."""
+        for worker in self.fleet.workers.values():
+            if worker.process:
+                worker.process.hurry = True
 
     async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         for remote in self._remotes.values():
             await remote.session.close()
+        await self.store.settled()
         await self.launcher.close()
+        self.store.close()
+
+    def enqueue(self, lease: Lease) -> None:
+        name = lease.model.name
+        self._last_ticket += 1
+        lease.ticket = self._last_ticket
+        self._admit(lease.model)
+        if url := lease.model.entry.url:
+            self.leases[lease.ticket] = lease
+            lease.grant(self._remotes.get(url) or self._remotes.setdefault(url, Endpoint.tcp(url)), None)
+            return
+        if lease.route:
+            self.registry.check_route(name, lease.route, lambda: self._may_change_kind(name))
+        self.leases[lease.ticket] = lease
+        self.dispatch(events.Arrived(lease.ticket, name, lease.label, lease.keep_alive_seconds, lease.uncapped))
+
+    def release(self, lease: Lease) -> None:
+        if self.leases.pop(lease.ticket, None):
+            self.stalls.leaving(lease, lambda: self._leases_of(lease.model.name), self.clock.now())
+            self.dispatch(events.Left(lease.ticket))
+        if not lease.model.listed:
+            self._forget_if_made_up(lease.model.name)
+
+    def dispatch(self, event: events.Event) -> None:
+        """An event that a command causes waits for the commands before it, so all take effect in the order decided."""
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        while self._events:
+            try:
+                for command in self.scheduler.handle(self._events[0], self.clock.now()):
+                    try:
+                        self._carry_out[type(command)](command)
+                    except Exception as error:
+                        self._give_up(command, error)
+            except Exception:
+                log.exception("the scheduler failed on %s", type(self._events[0]).__name__)
+            finally:
+                self._events.popleft()
+
+    def _give_up(self, command: commands.Command, error: Exception) -> None:
+        """Send the event that the scheduler is waiting for, so that one failed command holds up nothing else."""
+        if not isinstance(error, OSError | ValueError):
+            log.error("carrying out %s failed", command, exc_info=error)
+        match command:
+            case commands.Start(worker) | commands.StartSpare(worker):
+                self.fleet.died(worker, f"it could not be run: {error}")
+            case commands.Fetch(model):
+                self.dispatch(events.Fetched(model, f"{model!r} can't be loaded: {error}"))
+            case commands.Check(model):
+                self.dispatch(events.Checked(model, f"{model!r} can't be loaded: {error}"))
+            case commands.Grant(ticket) if ticket in self.leases:
+                self.leases[ticket].end(ApiError(500, "internal_error", "The router failed. Its log has the cause."))
+
+    def _admit(self, model: Model) -> None:
+        if self.is_shutting_down:
+            raise _error(refusals.SHUTTING_DOWN)
+        if model.name not in self.registry.models:
+            if model.listed:
+                raise _error(refusals.removed(model.name))
+            self.registry.admit(model)
+
+    def _may_change_kind(self, name: str) -> bool:
+        """A worker that runs, or a request that waits for one, has settled what kind of model this is."""
+        return self.view.worker_of(name) is None and not self._leases_of(name)
 
     def _leases_of(self, name: str) -> list[Lease]:
         return [lease for lease in self.leases.values() if lease.model.name == name]
 
     def _forget_if_made_up(self, name: str) -> None:
-        row = self.scheduler.table.rows.get(name)
-        unused = row and not (row.queue or row.worker or row.state is State.DOWNLOADING)
-        if unused and name in self.registry.models and not self.registry.is_real(name):
+        is_unused = self.view.is_unused(name) and not self._files.is_fetching(name)
+        if is_unused and name in self.registry.models and not self.registry.is_real(name):
             self.registry.forget(name)
 
     def _grant(self, command: commands.Grant) -> None:
@@ -137,8 +249,8 @@ class Pool:
         self.leases[command.ticket].end(_error(command.refusal))
 
     def _changed(self, command: commands.Changed) -> None:
-        row = self.scheduler.table.rows.get(command.model)
-        if row and row.worker and (worker := self.fleet.workers.get(row.worker.id)):
+        worker_id = self.view.worker_of(command.model)
+        if worker_id is not None and (worker := self.fleet.workers.get(worker_id)):
             worker.leaving = command.state in (State.DRAINING, State.STOPPING)
             if command.state is not State.STOPPING:
                 worker.draining_since = self.clock.now() if worker.leaving else None
@@ -148,60 +260,17 @@ class Pool:
         for callback in self.on_change:
             callback()
 
+    def _report(self, report: Report) -> None:
+        for subscriber in self.subscribers:
+            with tasks.logging_errors("counting a report"):
+                subscriber(report)
+
     def _wake_at(self, command: commands.WakeAt) -> None:
         if self._timer:
             self._timer.cancel()
         # The loop rounds to milliseconds, and an early tick would only have to be repeated.
         delay = command.time - self.clock.now() + 0.001
         self._timer = asyncio.get_running_loop().call_later(delay, self.dispatch, events.Tick())
-
-    def _fetch(self, command: commands.Fetch) -> None:
-        model = self.registry.models[command.model]
-        task = asyncio.create_task(self._find_files(model))
-        self._fetches[model.name] = (model, task)
-        tasks.spawn(self._report_fetch(model, task))
-
-    async def _report_fetch(self, model: Model, task: asyncio.Task[None]) -> None:
-        await asyncio.wait([task])
-        del self._fetches[model.name]
-        error = None
-        if not task.cancelled() and task.exception() and self.registry.is_current(model):
-            error = f"{model.name!r} can't be loaded: {task.exception()}"
-            label = model.name if self.registry.is_real(model.name) else None
-            self.journal.record(Happening(What.LOAD_FAILED, error, label))
-        unknown = not model.listed and not task.cancelled() and isinstance(task.exception(), NoSuchModel)
-        self.dispatch(events.Fetched(model.name, error, unknown))
-        self._forget_if_made_up(model.name)
-
-    async def _find_files(self, model: Model) -> None:
-        name, began = model.name, self.clock.now()
-        if await self.registry.relocate(model) is None:
-            size = await self.downloads.run(model)
-            if await self.registry.relocate(model) is None:
-                raise Unusable("its download is incomplete")
-            seconds = self.clock.now() - began
-            message = f"downloaded {name} ({format_size(size)}) in {format_duration(seconds)}"
-            self.journal.record(Happening(What.DOWNLOADED, message, name, size_bytes=size, seconds=seconds))
-            for lease in self._leases_of(name):
-                lease.download_seconds = min(seconds, self.clock.now() - lease.arrived_at)
-        if self.registry.is_current(model):
-            if damage := self.registry.located[name].damage:
-                raise Unusable(damage)
-            self._check_waiting_routes(model)
-
-    def _check_waiting_routes(self, model: Model) -> None:
-        """Now that its kind can be told, turn away those who asked the wrong model, before anything is evicted."""
-        accepted: list[Lease] = []
-        for lease in self._leases_of(model.name):
-            try:
-                if lease.route:
-                    self.registry.check_route(model.name, lease.route, lambda: not accepted)
-                    accepted.append(lease)
-            except ApiError as error:
-                lease.end(error)
-                self.release(lease)
-        if model.builtin and self.registry.located[model.name].kind is None:
-            raise Unusable("its files don't tell what kind of model it is. Set `kind` in its entry")
 
 
 def _error(refusal: commands.Refusal) -> ApiError:

@@ -2,34 +2,55 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from router.clock import Clock
 from router.memory.learned import Run
 from router.memory.wired import Baseline
 from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
+from router.pool.reports import Report
+from router.pool.store import PromptStore, Saved
 from router.processes.guard import DEFAULT_GRACE_SECONDS
 from router.processes.launcher import Launcher
 from router.processes.output import Output
 from router.processes.process import Process
+from router.scheduler.events import Event
 
 GRACE_SECONDS_PER_BYTE = 1 / 10**9
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What every worker needs of the pool."""
+
+    launcher: Launcher
+    clock: Clock
+    store: PromptStore
+    dispatch: Callable[[Event], None]
+    report: Callable[[Report], None]
+    set_working_set: Callable[[int], None]
+
+
 class Worker(ABC):
-    def __init__(self, worker_id: int, launcher: Launcher, clock: Clock, output: Output) -> None:
+    # Whether it asks before it grows. One that doesn't is expected to need its peak again at its next load.
+    asks_for_memory = False
+
+    def __init__(self, worker_id: int, around: Surroundings, output: Output) -> None:
         self.id = worker_id
         self.owner = str(worker_id)
-        self.launcher, self.clock, self.output = launcher, clock, output
+        self.around, self.clock, self.output = around, around.clock, output
         self.plan: LoadPlan | None = None
         self.process: Process | None = None
         self.endpoint: Endpoint | None = None
         self.tasks: list[asyncio.Task[None]] = []
-        self.started_at = clock.now()
+        self.started_at = self.clock.now()
         self.ready_at: float | None = None
         self.draining_since: float | None = None
         self.progress_at = 0.0
         self.measured_bytes = 0
+        self.rested_at = 0.0  # when it last said that it had shrunk, which outdates a reading under way
         self.run: Run | None = None
         self.wired_baseline: Baseline | None = None
         self.death: str | None = None  # why it ended, if not by request
@@ -37,9 +58,13 @@ class Worker(ABC):
         self.ended = asyncio.Event()  # it has died, or is being stopped
         self.gone = asyncio.Event()
 
+    @property
+    def name(self) -> str:
+        return self.plan.model.name if self.plan else "the spare"
+
     @abstractmethod
-    def launch(self, plan: LoadPlan) -> None:
-        """Start the process. A spare has one already, and isn't launched."""
+    async def launch(self, plan: LoadPlan) -> None:
+        """See that it has a running process for this plan."""
 
     @abstractmethod
     async def load(self, plan: LoadPlan) -> None:
@@ -48,6 +73,14 @@ class Worker(ABC):
     @abstractmethod
     async def wait_for_death(self) -> str:
         """Return why it died."""
+
+    @abstractmethod
+    async def save_prompts(self, seconds: float) -> Saved:
+        """Write its cached prompts to the store, as many as there is time for."""
+
+    @abstractmethod
+    async def forget_prompts(self) -> None:
+        """Drop its cached prompts, so that they aren't saved later."""
 
     def start_hint(self) -> str:
         """What may explain a start that takes too long."""

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import secrets
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +15,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from router.processes.guard import stop_all
 from router.processes.trees import Trees
 
 log = logging.getLogger(__name__)
@@ -28,23 +32,25 @@ class Launcher:
         temp = tempfile.gettempdir()
         parent = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_FOLDER else "/tmp"
         self._folder = Path(tempfile.mkdtemp(prefix="mlx-swap-", dir=parent))
-        self._watched: dict[int, str] = {}
+        self._watched: dict[int, tuple[str, float]] = {}
+        self._folders: list[Path] = []
         self._ports: set[int] = set()
         self._guard = self._start_guard()
+        self.remove_at_exit(self._folder)
 
     def environment(self, owner: str, extra: Mapping[str, str]) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         return inherited | {"PYTHONUNBUFFERED": "1", **extra} | self.trees.mark(owner)
 
     def make_folder(self, owner: str) -> Path:
-        """For a worker's socket and scratch files."""
+        """For an owner's socket and scratch files."""
         if not self._folder.exists():  # the system clears old temporary folders
             self._folder.mkdir(mode=0o700)
         (folder := self._folder / owner).mkdir()
         return folder
 
     def take_port(self) -> int:
-        """A free port that no other worker has been promised, since one may not have bound its own yet."""
+        """A free port that no other process has been promised, since one may not have bound its own yet."""
         while True:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port: int = probe.getsockname()[1]
@@ -57,31 +63,46 @@ class Launcher:
 
     def watch(self, pid: int, owner: str, grace_seconds: float) -> None:
         self.trees.add(owner, pid)
-        self._watched[pid] = f"{pid} {owner} {grace_seconds}"
-        self._tell(self._watched[pid])
+        self._watched[pid] = (owner, grace_seconds)
+        self._tell("watch", pid, owner, grace_seconds)
 
     def unwatch(self, pid: int) -> None:
         self.trees.remove(pid)
         self._watched.pop(pid, None)
-        self._tell(str(pid))
+        self._tell("unwatch", pid)
+
+    def remove_at_exit(self, folder: Path) -> None:
+        """Have this folder deleted when the router ends, even if it is killed."""
+        self._folders.append(folder)
+        self._tell("remove", str(folder))
 
     def keep_guarded(self) -> None:
+        """Wake the guard if it has been suspended, and replace it if it has died. Raises OSError."""
+        self._guard.send_signal(signal.SIGCONT)
         if self._guard.poll() is not None:
             log.warning("the guard exited with status %s; starting another", self._guard.returncode)
             self._close_pipe()
             self._guard = self._start_guard()
-            for line in self._watched.values():
-                self._tell(line)
+            for folder in self._folders:
+                self._tell("remove", str(folder))
+            for pid, details in self._watched.items():
+                self._tell("watch", pid, *details)
 
     async def close(self) -> None:
-        """The guard stops whatever is left and removes the folder, just as it does after a crash."""
-        self.keep_guarded()
+        """Stop whatever is left and delete the folders. The guard may be unable to, so this doesn't rely on it."""
+        await asyncio.to_thread(self._clean_up)
+
+    def _clean_up(self) -> None:
+        stop_all(self.trees.token, self._watched.copy())
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._guard.kill()
+        self._guard.wait()
         self._close_pipe()
-        await asyncio.to_thread(self._guard.wait)
 
     def _start_guard(self) -> subprocess.Popen[bytes]:
         guard = subprocess.Popen(
-            [*PYTHON_MODULE, "router.processes.guard", self.trees.token, str(self._folder)],
+            [*PYTHON_MODULE, "router.processes.guard", self.trees.token],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -91,10 +112,10 @@ class Launcher:
         os.set_blocking(guard.stdin.fileno(), False)
         return guard
 
-    def _tell(self, line: str) -> None:
+    def _tell(self, *message: object) -> None:
         assert self._guard.stdin
-        with contextlib.suppress(OSError):  # its replacement is told everything
-            self._guard.stdin.write(f"{line}\n".encode())
+        with contextlib.suppress(OSError, ValueError):  # it has died, and its replacement is told everything
+            self._guard.stdin.write(json.dumps(message).encode() + b"\n")
 
     def _close_pipe(self) -> None:
         assert self._guard.stdin

@@ -1,4 +1,4 @@
-"""What a model's workers print: a bounded buffer, and a bounded share of the router's log."""
+"""What processes print: a bounded buffer, and a bounded share of the router's log."""
 
 import itertools
 import logging

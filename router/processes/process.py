@@ -13,7 +13,7 @@ from pathlib import Path
 from router.processes.guard import DEFAULT_GRACE_SECONDS
 from router.processes.launcher import Launcher
 from router.processes.output import LONGEST_LINE_BYTES, readable
-from router.processes.trees import send_signal
+from router.processes.trees import Member, ProcessGroup, is_alive, send_signal
 
 _READ_BYTES = 64 * 1024
 _LAST_LINES = 5
@@ -54,8 +54,15 @@ class Process:
         assert self._popen.stdout
         self._pipe = self._popen.stdout
         os.set_blocking(self._pipe.fileno(), False)
-        self._loop.add_reader(self._pipe.fileno(), self._read)
-        threading.Thread(target=self._wait, name=f"wait-{self.pid}", daemon=True).start()
+        try:
+            self._loop.add_reader(self._pipe.fileno(), self._read)
+            threading.Thread(target=self._wait, name=f"wait-{self.pid}", daemon=True).start()
+        except BaseException:
+            # Nobody else will ever hold this process, and it is too young to have anything to clean up.
+            send_signal([ProcessGroup(-self.pid)], signal.SIGKILL)
+            self._popen.wait()
+            self._release()
+            raise
 
     @property
     def status(self) -> int | None:
@@ -79,7 +86,11 @@ class Process:
         return " | ".join(filter(None, lines))
 
     async def has_members(self) -> bool:
-        return bool(await asyncio.to_thread(self._launcher.trees.living, self._owner))
+        return bool(await self._living())
+
+    def resume(self) -> None:
+        """Wake it, in case it has been suspended."""
+        self._popen.send_signal(signal.SIGCONT)
 
     async def stop(self, grace_seconds: float, now: Callable[[], float]) -> bool:
         """Return once the whole tree has exited, with whether that took SIGKILL."""
@@ -87,7 +98,7 @@ class Process:
         asked: set[int] = set()
         killed = False
         pause = 0.002
-        while (living := await asyncio.to_thread(self._launcher.trees.living, self._owner)) or self.status is None:
+        while (living := await self._living()) or self.status is None:
             if living and asked and (now() >= deadline or self.hurry):
                 send_signal(living, signal.SIGKILL)
                 killed = True
@@ -100,10 +111,25 @@ class Process:
             else:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self.exited.wait(), _LONGEST_POLL_SECONDS)
+        self._release()
+        return killed
+
+    async def kill(self) -> None:
+        """The last resort, for when `stop` has failed. It needs no reading, thread or descriptor."""
+        send_signal([ProcessGroup(-self.pid)], signal.SIGKILL)
+        await self.exited.wait()
+        self._release()
+
+    async def _living(self) -> list[Member]:
+        try:
+            return (await asyncio.to_thread(self._launcher.trees.living)).get(self._owner, [])
+        except RuntimeError:  # no thread can be started
+            return list(filter(is_alive, [ProcessGroup(-self.pid)]))
+
+    def _release(self) -> None:
+        self._launcher.unwatch(self.pid)
         self._read()
         self._close_pipe()
-        self._launcher.unwatch(self.pid)
-        return killed
 
     def _wait(self) -> None:
         self._popen.wait()

@@ -1,17 +1,31 @@
-"""Which processes belong to which worker.
+"""Which processes belong to which owner.
 
-A process belongs to a worker if it is in that worker's session, descends from one of its processes, or carries its
-mark in the environment. The mark is set before the process exists, and finds a daemon that has left the other two.
+A process belongs to an owner if it is in that owner's session, descends from one of its processes, or carries its mark
+in the environment. The mark is set before the process exists, and finds a daemon that has left the other two.
+
+Nothing here raises. Readings fail when descriptors run out, and psutil has raised even SystemError on macOS, while a
+signal needs no reading. So where the processes can't be told apart, their process group stands in for them.
 """
 
 import contextlib
+import errno
 import os
 import threading
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import psutil
 
 MARK = "MLX_SWAP_WORKER"
+_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    pid: int  # negative, as kill(2) takes it
+
+
+Member = psutil.Process | ProcessGroup
 
 
 class Trees:
@@ -19,10 +33,11 @@ class Trees:
 
     def __init__(self, token: str) -> None:
         self.token = token
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._roots: dict[int, str] = {}
         self._members: dict[int, tuple[str, psutil.Process]] = {}
         self._strangers: set[int] = set()
+        self._saw_all = True
 
     def mark(self, owner: str) -> dict[str, str]:
         return {MARK: f"{self.token}:{owner}"}
@@ -34,53 +49,103 @@ class Trees:
         self._roots.pop(root_pid, None)
 
     def scan(self) -> dict[str, list[psutil.Process]]:
-        """Each owner's living processes."""
+        """Each owner's processes, as far as they are known."""
         with self._lock:
-            pids = set(psutil.pids())
-            # A root may have been seen between its fork and its exec, when it had neither session nor mark.
-            self._strangers = (self._strangers & pids) - self._roots.copy().keys()
-            self._members = {pid: member for pid, member in self._members.items() if pid in pids}
-            new = sorted(pids - self._strangers - self._members.keys())
-            # Pids wrap around, so a child can come up before its parent.
-            while len(left := [pid for pid in new if not self._adopt(pid)]) < len(new):
-                new = left
-            self._strangers.update(new)
+            try:
+                self._update(set(psutil.pids()))
+            except Exception:
+                self._saw_all = False
             trees: dict[str, list[psutil.Process]] = {}
             for owner, process in self._members.values():
                 trees.setdefault(owner, []).append(process)
             return trees
 
-    def living(self, owner: str) -> list[psutil.Process]:
-        return list(filter(is_alive, self.scan().get(owner, [])))
+    def living(self) -> dict[str, list[Member]]:
+        """What is still to be signalled and waited for, by owner."""
+        with self._lock:
+            scanned, groups = self.scan(), {} if self._saw_all else self._roots.copy()
+        found: dict[str, list[Member]] = {
+            owner: [each for each in tree if _group_of(each) not in groups] for owner, tree in scanned.items()
+        }
+        for pid, owner in groups.items():
+            found.setdefault(owner, []).append(ProcessGroup(-pid))
+        return {owner: list(filter(is_alive, tree)) for owner, tree in found.items()}
 
-    def _adopt(self, pid: int) -> bool:
+    def _update(self, pids: set[int]) -> None:
+        # A root may have been seen between its fork and its exec, when it had neither session nor mark.
+        self._strangers = (self._strangers & pids) - self._roots.copy().keys()
+        self._members = {pid: member for pid, member in self._members.items() if pid in pids}
+        new = sorted(pids - self._strangers - self._members.keys())
+        unread: set[int] = set()
+        # Pids wrap around, so a child can come up before its parent.
+        while len(left := [pid for pid in new if not self._adopt(pid, unread)]) < len(new):
+            new = left
+        self._strangers.update(set(new) - unread)
+        self._saw_all = not unread
+
+    def _adopt(self, pid: int, unread: set[int]) -> bool:
         try:
             process = psutil.Process(pid)
             owner = self._roots.get(pid) or self._roots.get(os.getsid(pid))
             if owner is None and (parent := self._members.get(process.ppid())):
                 owner = parent[0]
-            if owner is None:
-                token, _, owner = process.environ().get(MARK, "").partition(":")
-                if token != self.token:
-                    return False
-        except (psutil.Error, OSError):
+            owner = owner or self._marked_owner(process)
+        except (psutil.Error, ProcessLookupError, PermissionError):
             return False
-        self._members[pid] = (owner, process)
-        return True
+        except Exception:
+            unread.add(pid)
+            return False
+        if owner:
+            self._members[pid] = (owner, process)
+        return bool(owner)
+
+    def _marked_owner(self, process: psutil.Process) -> str | None:
+        try:
+            token, _, owner = process.environ().get(MARK, "").partition(":")
+        except Exception as error:
+            if getattr(error, "errno", None) in _PASSING_ERRORS:
+                raise
+            return None
+        return owner if token == self.token else None
 
 
-def is_alive(process: psutil.Process) -> bool:
+def _group_of(process: psutil.Process) -> int | None:
     try:
-        # On Linux a process shows as a zombie once its first thread has ended, while the rest still hold its memory.
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.AccessDenied:
-        return True
-    except psutil.Error:
-        return False
+        return os.getpgid(process.pid)
+    except OSError:
+        return None
 
 
-def send_signal(processes: Iterable[psutil.Process], *signals: int) -> None:
-    for process in processes:
+def is_alive(member: Member) -> bool:
+    if not isinstance(member, ProcessGroup):
+        try:
+            # On Linux a process shows as a zombie once its first thread has ended, while the rest still hold memory.
+            return member.is_running() and (member.status() != psutil.STATUS_ZOMBIE or member.num_threads() > 1)
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.AccessDenied:
+            return True
+        except Exception:
+            pass  # the kernel is asked below
+    return _kill(member.pid, 0)
+
+
+def send_signal(members: Iterable[Member], *signals: int) -> None:
+    for member in members:
         for number in signals:
-            with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
-                process.send_signal(number)
+            if isinstance(member, ProcessGroup):
+                _kill(member.pid, number)
+                continue
+            try:
+                with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
+                    member.send_signal(number)
+            except Exception:
+                _kill(member.pid, number)
+
+
+def _kill(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True

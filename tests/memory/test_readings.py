@@ -83,7 +83,7 @@ class LibSystem:
         return 0
 
     def sysctlbyname(self, name, value, size, *_):
-        assert (name, size.contents.value) == (b"kern.memorystatus_vm_pressure_level", 4)
+        assert name == b"kern.memorystatus_vm_pressure_level" and size.contents.value >= 4
         value.contents.value = self.level
         return 0
 

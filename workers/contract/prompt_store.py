@@ -90,17 +90,26 @@ def clear(folder: Path) -> list[StoredFile]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Raises TimeoutError rather than wait for a process that was suspended while it held the lock."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = hold(folder)
     try:
-        deadline = time.monotonic() + _LOCK_SECONDS
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def hold(folder: Path) -> int:
+    """Lock a folder until the descriptor is closed. Raises TimeoutError rather than wait for a suspended process."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    deadline = time.monotonic() + _LOCK_SECONDS
+    try:
         while not _try_lock(descriptor):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"another process holds {folder} locked")
             time.sleep(0.002)
-        yield
-    finally:
+    except OSError:
         os.close(descriptor)
+        raise
+    return descriptor
 
 
 def is_abandoned(path: Path) -> bool:
