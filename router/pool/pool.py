@@ -163,7 +163,7 @@ class Pool:
         if self._timer:
             self._timer.cancel()
         for remote in self._remotes.values():
-            await remote.session.close()
+            await remote.close()
         await self.store.settled()
         await self.launcher.close()
         self.store.close()
@@ -180,7 +180,8 @@ class Pool:
         if lease.route:
             self.registry.check_route(name, lease.route, lambda: self._may_change_kind(name))
         self.leases[lease.ticket] = lease
-        self.dispatch(events.Arrived(lease.ticket, name, lease.label, lease.keep_alive_seconds, lease.uncapped))
+        details = (lease.keep_alive_seconds, lease.uncapped, lease.priority, lease.key, lease.waited_seconds)
+        self.dispatch(events.Arrived(lease.ticket, name, lease.label, *details))
 
     def release(self, lease: Lease) -> None:
         if self.leases.pop(lease.ticket, None):

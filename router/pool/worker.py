@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from router.clock import Clock
+from router.errors import OUTPUT_MARK
 from router.memory.learned import Run
 from router.memory.wired import Baseline
 from router.models.plan import LoadPlan
@@ -85,7 +86,7 @@ class Worker(ABC):
     def start_hint(self) -> str:
         """What may explain a start that takes too long."""
         output = self.process.last_output() if self.process else ""
-        return f" Last output: {output}" if output else ""
+        return OUTPUT_MARK + output if output else ""
 
     def grace_seconds(self) -> float:
         if self.plan and self.plan.model.entry.stop_timeout is not None:
@@ -98,4 +99,4 @@ class Worker(ABC):
 
     async def close(self) -> None:
         if self.endpoint:
-            await self.endpoint.session.close()
+            await self.endpoint.close()

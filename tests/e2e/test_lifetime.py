@@ -4,6 +4,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import tempfile
 from pathlib import Path
 
 import httpx
@@ -11,6 +12,14 @@ import pytest
 
 from tests.support.models import SMOLLM, snapshot
 from tests.support.router import IN_OWN_SESSION, MLX_SWAP, clean_environment, is_running, wait_for
+
+
+@pytest.fixture(autouse=True)
+def own_temporary_folder(monkeypatch):
+    """Not under tmp_path, which is too long for a socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield
 
 
 def guard_of(router):
@@ -21,8 +30,7 @@ def guard_of(router):
 
 def kill_and_expect_nothing_left(router, also=()):
     pids = {process.pid for process in router.tree()} | set(also)
-    folder = Path(guard_of(router).cmdline()[-1])
-    assert folder.is_dir()
+    (folder,) = Path(router.env["TMPDIR"]).glob("mlx-swap-*")
     router.process.kill()
     wait_for(lambda: not any(map(is_running, pids)))
     assert not folder.exists()
