@@ -162,7 +162,8 @@ class PromptStore:
                 self._launcher.remove_at_exit(folder)
                 with prompt_store.locked(parent):  # or another router could sweep it before it is locked
                     folder.mkdir(mode=0o700)
-                    self._own, self._own_lock = folder, prompt_store.hold(folder)
+                    self._own_lock = prompt_store.hold(folder)
+                self._own = folder / prompt_store.VERSION
                 return
             except OSError as error:
                 problem = error
