@@ -1,6 +1,7 @@
 """The error that a client sees."""
 
 import difflib
+import heapq
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 CLIENT_LEFT = 499
 # A message that quotes a worker's output ends with it, after this.
 OUTPUT_MARK = " Last output: "
+_MOST_COMPARED = 100
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -43,5 +45,9 @@ def without_output(message: str) -> str:
 def did_you_mean(name: str, known: Iterable[str], most: int = 1) -> str:
     """A sentence with the nearest known names and a space before it, or nothing."""
     folded = {candidate.casefold(): candidate for candidate in known}
-    near = difflib.get_close_matches(name.casefold()[:200], folded, n=most, cutoff=0.55)
+    name = name.casefold()[:200]
+    # difflib takes a tenth of a second for a few thousand names, so it gets those that share most with this one.
+    parts = [name[start : start + 3] for start in range(0, len(name), 1 + len(name) // 16)]
+    likely = heapq.nlargest(_MOST_COMPARED, folded, key=lambda candidate: sum(map(candidate.__contains__, parts)))
+    near = difflib.get_close_matches(name, likely, n=most, cutoff=0.55)
     return f" Did you mean {' or '.join(repr(folded[match]) for match in near)}?" if near else ""

@@ -8,7 +8,7 @@ import logging
 
 from aiohttp import HttpVersion11, web
 
-from router.api import guards, models, operator, page
+from router.api import following, guards, models, operator, page
 from router.api.forward import forward
 from router.api.service import Handler, Service
 from router.dialects.errors import error_body
@@ -27,8 +27,9 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     "/ui": {"GET": page.serve},
     page.PREFIX: {"GET": page.serve},
     "/api/status": {"GET": operator.get_status},
-    "/api/events": {"GET": operator.events},
-    "/api/logs": {"GET": operator.logs},
+    "/api/events": {"GET": following.events},
+    "/api/logs": {"GET": following.logs},
+    "/api/prompts": {"DELETE": operator.forget_prompts},
     "/api/reload": {"POST": operator.reload},
     "/v1/models": {"GET": models.list_models, "POST": models.load, "DELETE": models.unload},
     models.PREFIX: {"GET": models.get_model},
@@ -41,7 +42,7 @@ _PREFIXES = tuple(path for path in _ROUTES if path.endswith("/") and path != "/"
 
 
 async def handle(service: Service, request: web.BaseRequest) -> web.StreamResponse:
-    config = service.pool.registry.config
+    config = service.pool.config
     handler = _find(request.method, request.path)
     try:
         guards.check(request, config, is_open=_is_open(request, handler))

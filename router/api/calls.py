@@ -1,14 +1,12 @@
 """A call's life: taken in from a client or made by the router itself, and counted once when it ends."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from types import TracebackType
 from typing import Any
 
-import orjson
 from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
@@ -20,7 +18,7 @@ from router.proxy.body import Body
 from router.proxy.call import UPSTREAM_PREFIX, Call, Outcome, read_call, read_form, read_upstream_call
 from router.proxy.caller import Caller
 from router.proxy.exchange import Answer, exchange
-from router.proxy.json_fields import read_json
+from router.proxy.json_fields import encode_json, read_json
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +61,7 @@ async def incoming(
     request: web.BaseRequest, service: Service, name_fields: Sequence[str] = ("model",)
 ) -> AsyncIterator[Call]:
     """Take in the body and find the model, or raise ApiError."""
-    caller = guards.caller(request, service.pool.registry.config)
+    caller = guards.caller(request, service.pool.config)
     with Counted(service, request.path, caller) as counted:
         yield await read(request, service, caller, counted, name_fields)
 
@@ -109,7 +107,7 @@ async def ask(
         if isinstance(content, Body):
             body = content  # which stays its maker's to close
         else:
-            await body.fill(content if isinstance(content, bytes) else _encode(content))
+            await body.fill(content if isinstance(content, bytes) else encode_json(content))
         fields = await read_json(body) if content_type == JSON else await read_form(body, content_type)
         headers = CIMultiDictProxy(CIMultiDict({"Content-Type": content_type}))
         call = Call(name, target, caller, outcome, "POST", path, "", headers, body, fields)
@@ -117,22 +115,15 @@ async def ask(
             yield answer
 
 
-async def load_now(service: Service, call: Call) -> None:
-    """Return once the call's model is ready, having sent it nothing."""
+async def load_now(service: Service, call: Call) -> str:
+    """Return its Server-Timing once the call's model is ready, having sent it nothing."""
 
-    async def send_nothing(_: Call, __: Lease) -> None:
-        pass
+    async def send_nothing(_: Call, lease: Lease) -> Lease:
+        return lease
 
-    async with service.switchboard.reach(call, send_nothing, only_loads=True):
-        pass
-
-
-def _encode(content: Mapping[str, Any]) -> bytes:
-    try:
-        return orjson.dumps(content)
-    except orjson.JSONEncodeError:  # half a surrogate pair, or an integer of more than 64 bits
-        return json.dumps(content).encode()
+    async with service.switchboard.reach(call, send_nothing, only_loads=True) as lease:
+        return lease.server_timing()
 
 
 def new_body(service: Service) -> Body:
-    return Body(service.spool, service.pool.registry.config.settings.max_body_size)
+    return Body(service.spool, service.pool.config.settings.max_body_size)

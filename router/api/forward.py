@@ -30,7 +30,7 @@ async def forward(request: web.BaseRequest, service: Service) -> web.StreamRespo
 
 
 async def relay(request: web.BaseRequest, service: Service, call: Call) -> web.StreamResponse:
-    client = Relay(request, guards.cors_headers(request, service.pool.registry.config))
+    client = Relay(request, guards.cors_headers(request, service.pool.config))
     try:
         async with exchange(service.switchboard, call) as answer:
             return await client.pass_on(answer)
@@ -42,7 +42,7 @@ async def relay(request: web.BaseRequest, service: Service, call: Call) -> web.S
 
 
 async def _forward_socket(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    caller = guards.caller(request, service.pool.registry.config)
+    caller = guards.caller(request, service.pool.config)
     with Counted(service, request.path, caller, is_socket=True) as counted:
         if not web.WebSocketResponse().can_prepare(request):
             raise ApiError(400, "invalid_handshake", "This is not a valid WebSocket handshake.")

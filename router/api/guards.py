@@ -43,9 +43,11 @@ def caller(request: web.BaseRequest, config: Config) -> Caller:
     return Caller(key, key is None or key.admin or not config.settings.admin_keys, priority)
 
 
-def require_admin(request: web.BaseRequest, config: Config) -> Caller:
+def require_admin(request: web.BaseRequest, config: Config, *, of_all_models: bool = False) -> Caller:
     if not (who := caller(request, config)).is_admin:
         raise ApiError(403, "admin_only", "This needs one of the admin_keys.")
+    if of_all_models and who.is_bounded:
+        raise ApiError(403, "admin_only", "This concerns every model, so it needs a key without a list of `models`.")
     return who
 
 

@@ -1,19 +1,25 @@
 """Prometheus series. A name or route that a client made up never becomes a label."""
 
-import math
-from collections.abc import Iterator
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.api import status
-from router.api.traffic import BUCKET_SECONDS, NO_MODEL, PREFIX, Traffic
+from router.api.traffic import NO_MODEL, PREFIX, Traffic, counter, histogram
 from router.journal import Happening, What
 from router.pool.pool import Pool
+from router.pool.reports import GuessSettled, Report, StoreUsed, TokensUsed
+from router.pool.view import Status
+from router.proxy.caller import Caller
 from router.reloading import Reloader
 from router.scheduler.states import Reason, State
 
+# A model has some 40 series, all 0 until it is used. Past this many models, an unused one has only its state.
+MOST_UNUSED_MODELS = 200
 _EVICTION_REASONS = [reason for reason in Reason if reason not in (Reason.FAILURE, Reason.SHUTDOWN)]
 
 ROUTER_GAUGES = {
@@ -24,48 +30,58 @@ ROUTER_GAUGES = {
     "system_available_bytes": ("system_memory_available_bytes", "Memory to be had, page cache included."),
     "system_wired_bytes": ("system_memory_wired_bytes", "Wired memory, on macOS."),
     "pressure": ("memory_pressure", "1 while system memory use is too high."),
+    "registry_valid": ("registry_valid", "0 while the file can't be used."),
+    "prompt_store_bytes": ("prompt_store_bytes", "What saved prompts take on disk."),
 }
 _MODEL_GAUGES = {
     "memory_bytes": ("worker_memory_bytes", "The measured size of the worker's process tree."),
-    "charged_bytes": ("worker_charged_bytes", "The larger of the worker's expected and measured size."),
+    "charged_bytes": ("worker_charged_bytes", "What the worker counts for in the budget."),
     "in_flight": ("in_flight_requests", "Requests that hold a lease."),
     "queued": ("queued_requests", "Requests that wait for a lease."),
-    "oldest_wait_seconds": ("oldest_waiter_age_seconds", "How long the first request in the queue has waited."),
+    "waiting_for_memory": ("requests_waiting_for_memory", "Requests that wait in the worker for a larger charge."),
+    "oldest_wait_seconds": ("oldest_waiter_age_seconds", "How long the oldest request in the queue has waited."),
     "not_returned_bytes": ("memory_not_returned_bytes", "Wired memory still missing after the worker's exit."),
 }
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(self, pool: Pool, reloader: Reloader) -> None:
         self._pool, self._reloader = pool, reloader
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = prometheus.CollectorRegistry(auto_describe=False)
-        self.registry.register(self)  # first, so that the series it starts at zero are in the same scrape
-        prometheus.ProcessCollector(registry=self.registry)
-        self.traffic = Traffic(self.registry, pool.registry.is_real)
-        self._loads = self._counter("loads", "Starts of a worker.", "result")
-        self._evictions = self._counter("evictions", "Workers evicted.", "reason")
-        self._released = self._counter("released_bytes", "Memory that evicted workers held at their end.", "reason")
-        self._crashes = self._counter("worker_crashes", "Workers that died or wedged after loading.")
-        self._kills = self._counter("forced_kills", "Workers that needed SIGKILL.")
-        self._load_time = self._histogram("load_duration", "From a worker's start to its readiness.")
-        self._drain_time = self._histogram("drain_duration", "From an evicted worker's drain to its SIGTERM.")
-        self._stop_time = self._histogram("eviction_duration", "From SIGTERM to the exit of the whole tree.")
-        self._zeroed: set[str] = set()
-        pool.journal.listeners.append(self._count)
-
-    def _counter(self, name: str, text: str, *labels: str) -> prometheus.Counter:
-        return prometheus.Counter(PREFIX + name, text, ["model", *labels], registry=self.registry)
-
-    def _histogram(self, name: str, text: str) -> prometheus.Histogram:
-        return prometheus.Histogram(
-            f"{PREFIX}{name}_seconds", text, ["model"], buckets=BUCKET_SECONDS, registry=self.registry
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        self.traffic = Traffic(registry, pool.registry.is_real)
+        self._loads = counter(registry, "loads", "Starts of a worker.", ["result"])
+        self._evictions = counter(registry, "evictions", "Workers evicted.", ["reason"])
+        self._released = counter(registry, "released_bytes", "What evicted workers held at their end.", ["reason"])
+        self._crashes = counter(registry, "worker_crashes", "Workers that died or wedged after loading.")
+        self._kills = counter(registry, "forced_kills", "Workers that needed SIGKILL.")
+        self._load_time = histogram(registry, "load_duration", "From a worker's start to its readiness.")
+        self._drain_time = histogram(registry, "drain_duration", "From an evicted worker's drain to its SIGTERM.")
+        self._stop_time = histogram(registry, "eviction_duration", "From SIGTERM to the exit of the whole tree.")
+        self._prefetches = counter(registry, "prefetches", "Loads on a guess, by whether a request came.", ["result"])
+        self._prompt_tokens = counter(registry, "prompt_tokens", "Tokens in prompts, cached ones included.")
+        self._cached_tokens = counter(registry, "cached_tokens", "Tokens in prompts that were not read again.")
+        self._generated_tokens = counter(registry, "generated_tokens", "Tokens in answers.")
+        self._generation_time = counter(registry, "generation_seconds", "Time that answers took to generate.")
+        self._speed = prometheus.Gauge(
+            f"{PREFIX}tokens_per_second", "How fast the latest answer was generated.", ["model"], registry=registry
         )
+        self._store = {
+            "save": counter(registry, "prompt_store_saves", "Prompts written to the prompt store."),
+            "hit": counter(registry, "prompt_store_hits", "Requests that a saved prompt served."),
+            "miss": counter(registry, "prompt_store_misses", "Requests for which the prompt store had nothing."),
+        }
+        self._zeroed: set[str] = set()
+        self._one_scrape = asyncio.Lock()
+        pool.journal.listeners.append(self._count_happening)
+        pool.subscribers.append(self._count_report)
 
-    def _count(self, happening: Happening) -> None:
+    def _count_happening(self, happening: Happening) -> None:
         model = happening.model or NO_MODEL
         match happening.type:
             case What.LOADED:
+                self._start_at_zero(model)
                 self._loads.labels(model, "success").inc()
                 self._load_time.labels(model).observe(happening.seconds or 0)
             case What.LOAD_FAILED:
@@ -80,33 +96,92 @@ class Metrics(Collector):
             case What.KILLED:
                 self._kills.labels(model).inc()
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        memory, models = status.memory(self._pool), status.models(self._pool)
-        for key, (name, text) in ROUTER_GAUGES.items():
-            if memory[key] is not None or key == "budget_bytes":
-                yield GaugeMetricFamily(PREFIX + name, text, math.inf if memory[key] is None else memory[key])
-        yield GaugeMetricFamily(PREFIX + "registry_valid", "0 while the file can't be used.", not self._reloader.error)
-        models = [model for model in models if self._pool.registry.is_real(model["id"])]
-        for key, (name, text) in _MODEL_GAUGES.items():
-            family = GaugeMetricFamily(PREFIX + name, text, labels=["model"])
-            for model in models:
-                family.add_metric([model["id"]], model[key] or 0)
-            yield family
-        states = GaugeMetricFamily(PREFIX + "worker_state", "1 for the model's state.", labels=["model", "state"])
-        for model in models:
-            self._start_at_zero(model["id"])
-            for state in State:
-                states.add_metric([model["id"], state], model["state"] == state)
-        yield states
+    def _count_report(self, report: Report) -> None:
+        model = report.model
+        match report:
+            case TokensUsed():
+                self._prompt_tokens.labels(model).inc(report.prompt_tokens)
+                self._cached_tokens.labels(model).inc(report.cached_tokens)
+                self._generated_tokens.labels(model).inc(report.generated_tokens)
+                self._generation_time.labels(model).inc(report.generation_seconds)
+                if report.generated_tokens > 1 and report.generation_seconds > 0:
+                    self._speed.labels(model).set(report.generated_tokens / report.generation_seconds)
+            case StoreUsed():
+                self._store[report.event].labels(model).inc()
+            case GuessSettled():
+                self._prefetches.labels(model, "used" if report.used else "wasted").inc()
 
     def _start_at_zero(self, model: str) -> None:
         """`increase` can't see the first step of a counter that appears with it."""
-        if model not in self._zeroed:
-            self._zeroed.add(model)
-            for result in ("success", "failure"):
-                self._loads.labels(model, result)
-            for reason in _EVICTION_REASONS:
-                self._evictions.labels(model, reason)
-                self._released.labels(model, reason)
-            self._crashes.labels(model)
-            self._kills.labels(model)
+        if model in self._zeroed:
+            return
+        self._zeroed.add(model)
+        for series, values in (
+            (self._loads, ("success", "failure")),
+            (self._evictions, _EVICTION_REASONS),
+            (self._released, _EVICTION_REASONS),
+            (self._prefetches, ("used", "wasted")),
+        ):
+            for value in values:
+                series.labels(model, value)
+        tokens = (self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._generation_time)
+        for series in (self._crashes, self._kills, *tokens, *self._store.values()):
+            series.labels(model)
+
+    async def scrape(self, caller: Caller) -> bytes:
+        """The pool is read on the loop. The text is written in a thread, since a large one would pause every stream."""
+        async with self._one_scrape:
+            registry, view = self._pool.registry, self._pool.view
+            for name in list(itertools.islice(filter(registry.is_real, registry.models), MOST_UNUSED_MODELS)):
+                if name not in self._zeroed:
+                    self._start_at_zero(name)
+                    await asyncio.sleep(0)
+            models: dict[str, Status | None] = dict.fromkeys(filter(registry.is_real, registry.models))
+            models |= {each["id"]: each for each in view.active_models() if each["id"] in models or each["pid"]}
+            router = view.memory() | {
+                "budget_bytes": view.budget_bytes,
+                "registry_valid": not self._reloader.error,
+                "prompt_store_bytes": self._pool.prompt_store_bytes,
+            }
+            known = dict(registry.models)
+
+            def shows(labels: dict[str, str]) -> bool:
+                is_own = labels.get("key", caller.key_name) == caller.key_name
+                return is_own and ("model" not in labels or caller.sees(known.get(labels["model"], labels["model"])))
+
+            families = itertools.chain(_gauges(router, models, set(self._zeroed)), self._registry.collect())
+            page = _Page(_only(families, shows) if caller.is_bounded else families)
+            return await asyncio.to_thread(prometheus.generate_latest, page)
+
+
+@dataclass(frozen=True)
+class _Page(Collector):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def _gauges(router: Status, models: dict[str, Status | None], zeroed: set[str]) -> Iterator[Metric]:
+    """A model's status is None while it is unloaded and has only zeros to report."""
+    for key, (name, text) in ROUTER_GAUGES.items():
+        if router[key] is not None:
+            yield GaugeMetricFamily(PREFIX + name, text, router[key])
+    in_full = {model: status or {} for model, status in models.items() if status or model in zeroed}
+    for key, (name, text) in _MODEL_GAUGES.items():
+        family = GaugeMetricFamily(PREFIX + name, text, labels=["model"])
+        for model, status in in_full.items():
+            family.add_metric([model], status.get(key) or 0)
+        yield family
+    states = GaugeMetricFamily(PREFIX + "worker_state", "1 for the model's state.", labels=["model", "state"])
+    for model in models:
+        present = in_full.get(model, {}).get("state", State.UNLOADED)
+        for state in State if model in in_full else (present,):
+            states.add_metric([model, state], state == present)
+    yield states
+
+
+def _only(families: Iterable[Metric], shows: Callable[[dict[str, str]], bool]) -> Iterator[Metric]:
+    for family in families:
+        family.samples = [sample for sample in family.samples if shows(sample.labels)]
+        yield family

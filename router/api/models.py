@@ -1,104 +1,154 @@
 """Listing, loading and unloading models. Listing loads nothing and counts as no use."""
 
 import asyncio
+import contextlib
 import time
 from typing import Any
 
 from aiohttp import web
 
-from router.api import guards, status
+from router import tasks
+from router.api import guards
+from router.api.calls import load_now, new_body
 from router.api.forward import forward
 from router.api.service import Service
 from router.config import Model
 from router.errors import ApiError
 from router.models.names import Target
-from router.pool.lease import Lease
 from router.pool.pool import Pool
+from router.proxy.call import Call, Outcome
+from router.proxy.caller import Caller
+from router.proxy.json_fields import encode_json
 from workers.contract.voices import OPENAI_VOICES, list_voices
 
 PREFIX = "/v1/models/"
 _STARTED = int(time.time())
+_STARTED_TEXT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED))
 
 
 def _card(pool: Pool, name: str, model: Model) -> dict[str, Any]:
+    files = pool.registry.located.get(model.name)
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "mlx-swap",
-        "state": status.state_of(pool, model.name),
-        "kind": status.kind_of(pool, model),
+        "state": pool.view.state_of(model.name),
+        "kind": pool.view.kind_of(model),
         "alias_of": None if name == model.name else model.name,
+        "context_length": files.context_length if files else None,
+        "capabilities": files.capabilities if files else (),
         # What Anthropic's clients require.
         "type": "model",
         "display_name": name,
         "lifecycle": "active",
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+        "created_at": _STARTED_TEXT,
     }
 
 
-def _targets(pool: Pool) -> dict[str, Target]:
-    return {name: each for name, each in pool.registry.names.targets.items() if pool.registry.is_real(each.model.name)}
+def _targets(request: web.BaseRequest, pool: Pool) -> dict[str, Target]:
+    visible = guards.caller(request, pool.config).visible(pool.registry.names)
+    return {name: each for name, each in visible.items() if pool.registry.is_real(each.model.name)}
+
+
+def _for_client(request: web.BaseRequest, card: dict[str, Any]) -> dict[str, Any]:
+    """Anthropic's clients expect an object of their own under `capabilities`, or null."""
+    if "anthropic-version" in request.headers:
+        return card | {"capabilities": None, "max_input_tokens": card["context_length"]}
+    return card
 
 
 async def list_models(request: web.BaseRequest, service: Service) -> web.Response:
     pool = service.pool
-    cards = [_card(pool, name, target.model) for name, target in _targets(pool).items()]
-    return web.json_response({"object": "list", "data": cards, "has_more": False})
+    cards = [_for_client(request, _card(pool, name, each.model)) for name, each in _targets(request, pool).items()]
+    return web.json_response(body=encode_json({"object": "list", "data": cards, "has_more": False}))
 
 
 async def get_model(request: web.BaseRequest, service: Service) -> web.Response:
     pool, name = service.pool, request.path.removeprefix(PREFIX)
     if not name:
         return await list_models(request, service)
-    model = pool.registry.names.resolve(name).model
+    model = guards.caller(request, pool.config).resolve(pool.registry.names, name).model
     if not pool.registry.is_real(model.name):
         raise ApiError(404, "model_not_found", f"{name!r} is not in the registry, and has not been used yet.")
-    return web.json_response(_card(pool, name, model))
+    return web.json_response(_for_client(request, _card(pool, name, model)))
 
 
-def _managed(request: web.BaseRequest, pool: Pool) -> Model:
-    guards.require_admin(request, pool.registry.config)
+def operated(pool: Pool, caller: Caller, name: str) -> str:
+    """The model that an operator means by a name. It may have left the registry, if its worker has yet to go."""
+    if pool.view.worker_of(name) is not None and caller.sees(pool.registry.models.get(name, name)):
+        return name
+    return caller.resolve(pool.registry.names, name).model.name
+
+
+def _named(request: web.BaseRequest, pool: Pool) -> str:
     name = request.query.get("model_name") or request.query.get("model")
     if not name:
         raise ApiError(400, "missing_model", "Name the model in the query, as ?model_name=NAME.")
     # mlx_audio.server's own page sends the name in quotes.
-    model = pool.registry.names.resolve(name if pool.registry.names.knows(name) else name.strip('"')).model
-    if model.entry.url:
-        raise ApiError(400, "not_managed", f"{name!r} is a `url` model, which the router neither loads nor unloads.")
-    return model
+    return name if pool.registry.names.knows(name) else name.strip('"')
+
+
+def _switch(request: web.BaseRequest, name: str, default: bool) -> bool:
+    value = request.query.get(name, str(default)).lower()
+    if value not in ("true", "1", "false", "0"):
+        raise ApiError(400, f"invalid_{name}", f"`{name}` must be true or false.")
+    return value in ("true", "1")
+
+
+def _not_managed(name: str) -> ApiError:
+    return ApiError(400, "not_managed", f"{name!r} is a `url` model, which the router neither loads nor unloads.")
 
 
 async def load(request: web.BaseRequest, service: Service) -> web.Response:
     pool = service.pool
-    model = _managed(request, pool)
-    async with Lease(pool, model, None, "an operator's load", uncapped=True) as lease:
-        answer = {"status": "success", "message": f"{model.name} is loaded", **_card(pool, model.name, model)}
-        return web.json_response(answer, headers={"Server-Timing": lease.server_timing()})
+    caller = guards.require_admin(request, pool.config)
+    target = caller.resolve(pool.registry.names, name := _named(request, pool))
+    if (model := target.model).entry.url:
+        raise _not_managed(name)
+    if not _switch(request, "wait", default=True):
+        pool.wish(model)
+        answer = {"status": "accepted", "message": f"{model.name} will be loaded", **_card(pool, model.name, model)}
+        return web.json_response(answer, status=202)
+    outcome = Outcome(request.path, pool.clock.now())
+    with contextlib.closing(new_body(service)) as body:
+        call = Call(name, target, caller, outcome, request.method, request.path, "", request.headers, body)
+        server_timing = await load_now(service, call)
+    model = call.target.model
+    answer = {"status": "success", "message": f"{model.name} is loaded", **_card(pool, model.name, model)}
+    return web.json_response(answer, headers={"Server-Timing": server_timing})
 
 
 async def unload(request: web.BaseRequest, service: Service) -> web.Response:
     pool = service.pool
-    model = _managed(request, pool)
-    force = request.query.get("force", "false").lower()
-    if force not in ("true", "1", "false", "0"):
-        raise ApiError(400, "invalid_force", "`force` must be true or false.")
-    if not await pool.unload(model.name, force in ("true", "1")):
-        raise ApiError(404, "not_loaded", f"{model.name!r} is not loaded.")
-    return web.Response(status=204)
+    name = operated(pool, guards.require_admin(request, pool.config), _named(request, pool))
+    force, waits = _switch(request, "force", default=False), _switch(request, "wait", default=True)
+    has_worker, model = pool.view.worker_of(name) is not None, pool.registry.models.get(name)
+    if model and model.entry.url and not has_worker:
+        raise _not_managed(name)
+    if has_worker and not waits:
+        tasks.spawn(_unload_later(pool, name, force))
+    elif not await pool.unload(name, force):
+        raise ApiError(404, "not_loaded", f"{name!r} is not loaded.")
+    return web.Response(status=204 if waits else 202)
 
 
-def _speech_targets(pool: Pool) -> dict[str, Target]:
-    return {name: each for name, each in _targets(pool).items() if status.kind_of(pool, each.model) == "tts"}
+async def _unload_later(pool: Pool, name: str, force: bool) -> None:
+    await pool.unload(name, force)
+
+
+def _speech_targets(request: web.BaseRequest, pool: Pool) -> dict[str, Target]:
+    return {name: each for name, each in _targets(request, pool).items() if pool.view.kind_of(each.model) == "tts"}
 
 
 async def list_speech_models(request: web.BaseRequest, service: Service) -> web.Response:
-    return web.json_response({"models": [{"id": name} for name in _speech_targets(service.pool)]})
+    return web.json_response({"models": [{"id": name} for name in _speech_targets(request, service.pool)]})
 
 
 async def list_speech_voices(request: web.BaseRequest, service: Service) -> web.StreamResponse:
     pool, name = service.pool, request.query.get("model")
-    targets = [pool.registry.names.resolve(name)] if name else list(_speech_targets(pool).values())
+    caller = guards.caller(request, pool.config)
+    targets = [caller.resolve(pool.registry.names, name)] if name else list(_speech_targets(request, pool).values())
     if name and not targets[0].model.builtin:
         return await forward(request, service)
     located = (pool.registry.located.get(target.model.name) for target in targets)

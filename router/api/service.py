@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from router.api.metrics import Metrics
+from router.api.snapshots import Snapshots
 from router.pool.pool import Pool
 from router.proxy.body import Spool
 from router.proxy.switchboard import Switchboard
@@ -21,9 +22,11 @@ class Service:
     forwarding: int = 0  # HTTP requests between their first byte and their answer's last
     closing: bool = False
     switchboard: Switchboard = field(init=False)
+    snapshots: Snapshots = field(init=False)
 
     def __post_init__(self) -> None:
         self.switchboard = Switchboard(self.pool)
+        self.snapshots = Snapshots(self.pool, self.reloader)
 
 
 Handler = Callable[[web.BaseRequest, Service], Awaitable[web.StreamResponse]]

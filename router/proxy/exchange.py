@@ -31,7 +31,6 @@ class Answer:
         # A server may send its head at once and then think for long, so only a head with a length counts as progress.
         if response.content_length is not None:
             lease.progress()
-        lease.progress_at, lease.writing = lease.now(), True
 
     @property
     def length(self) -> int | None:
@@ -67,7 +66,8 @@ class Answer:
     async def next_piece(self) -> bytes:
         """It is empty at the answer's end."""
         lease = self._lease
-        lease.progress_at, lease.writing = lease.now(), False
+        if lease.writing:
+            lease.progress_at, lease.writing = lease.now(), False
         try:
             piece = await self._response.content.readany()
             if not piece and not await self._is_whole():

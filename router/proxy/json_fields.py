@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import orjson
+
 from router.errors import ApiError
 from router.proxy import json_outline
 from router.proxy.body import Body, Splice
@@ -42,6 +44,13 @@ class JsonFields(Fields):
         if spans:
             return Splice(spans[-1].end, spans[-1].end, b", " + members)
         return Splice(0, self._body.size, b"{" + members + b"}")
+
+
+def encode_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # half a surrogate pair, or an integer of more than 64 bits
+        return json.dumps(value).encode()
 
 
 async def read_json(body: Body) -> JsonFields:

@@ -156,7 +156,7 @@ class SocketRelay:
 
     @property
     def _must_go(self) -> bool:
-        return self._worker.leaving if self._worker else self._pool.scheduler.table.shutdown_at is not None
+        return self._worker.leaving if self._worker else self._pool.is_shutting_down
 
     def _busy_seconds(self) -> float:
         working_until = self._worker.progress_at + QUIET_WHILE_BUSY_SECONDS if self._worker and self._told_busy else 0

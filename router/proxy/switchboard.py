@@ -13,7 +13,6 @@ from router.pool.lease import Lease
 from router.pool.pool import Pool
 from router.proxy.call import Call
 from router.proxy.outgoing import check_for_builtin
-from router.scheduler.events import Wedged
 from router.units import format_duration
 
 Connection = TypeVar("Connection")
@@ -107,8 +106,7 @@ class Switchboard:
                     if not lease.worker.ended.is_set():
                         continue
                 unreached = Unreached(lease, error)
-                if lease.worker:  # before the lease ends, so that no other request is given this worker
-                    self.pool.dispatch(Wedged(lease.worker.id, unreached.message))
+                self.pool.report_unreachable(lease, unreached.message)
                 raise unreached from error
         raise Moved(call)
 

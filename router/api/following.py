@@ -1,0 +1,117 @@
+"""The two routes that stream until the client leaves: events, and a worker's output."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator
+from typing import Any
+
+from aiohttp import web
+
+from router.api import guards
+from router.api.models import operated
+from router.api.service import Service
+from router.errors import ApiError
+from router.journal import Happening
+from router.pool.pool import Pool
+from router.processes.output import Output
+from router.proxy.caller import Caller
+from router.proxy.json_fields import encode_json
+
+POLL_SECONDS = 0.25
+
+
+class _Tail:
+    """A reader's place in a model's output."""
+
+    def __init__(self, request: web.BaseRequest, pool: Pool, name: str | None) -> None:
+        caller = guards.require_admin(request, pool.config)
+        if not name:
+            raise ApiError(400, "missing_model", "Name the model in the query, as ?model=NAME.")
+        self._pool, self.model = pool, operated(pool, caller, name)
+        if not pool.registry.is_real(self.model) and pool.view.worker_of(self.model) is None:
+            raise ApiError(404, "model_not_found", f"{self.model!r} has not been used yet.")
+        self._output: Output | None = None
+        self._count = 0
+
+    def read(self) -> list[str]:
+        # A model that leaves the registry and comes back has a new buffer. The old one may have last words.
+        if (output := self._pool.output(self.model) or self._output) is not self._output:
+            self._output, self._count = output, 0
+        if output is None or output.count == self._count:
+            return []
+        lines, self._count = output.since(self._count), output.count
+        return lines
+
+
+async def logs(request: web.BaseRequest, service: Service) -> web.StreamResponse:
+    tail = _Tail(request, service.pool, request.query.get("model"))
+    follow = request.query.get("follow", "").lower() in ("true", "1")
+    response = await _begin(request, service.pool, "text/plain")
+    with contextlib.suppress(ConnectionError):
+        async for _ in _polls(request, service.pool, tail):
+            await response.write("".join(f"{line}\n" for line in tail.read()).encode())
+            if not follow:
+                break
+    return response
+
+
+async def events(request: web.BaseRequest, service: Service) -> web.StreamResponse:
+    pool = service.pool
+    tail = _Tail(request, pool, request.query["logs"]) if "logs" in request.query else None
+    response = await _begin(request, pool, "text/event-stream")
+    last_id, last_status = 0, None
+    with contextlib.suppress(ConnectionError):
+        async for caller in _polls(request, pool, tail):
+            news = [each for each in pool.journal.recent if each.id > last_id]
+            last_id = news[-1].id if news else last_id
+            batch = [_event("happening", told) for each in news if (told := _as_told(each, pool, caller))]
+            if tail and (lines := tail.read()):
+                batch.append(_event("log", {"model": request.query["logs"], "lines": lines}))
+            if (status := service.snapshots.event(caller, service.closing)) is not last_status:
+                batch.append(last_status := status)
+            await response.write(b"".join(batch))
+    return response
+
+
+def _event(name: str, data: dict[str, Any]) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (name.encode(), encode_json(data))
+
+
+def _as_told(happening: Happening, pool: Pool, caller: Caller) -> dict[str, Any] | None:
+    """A happening of no single model, such as a reload, may name any of them."""
+    if caller.is_bounded and not (happening.model and _sees(pool, caller, happening.model)):
+        return None
+    return dataclasses.asdict(happening) | {"message": caller.censor(happening.message, pool.registry.names)}
+
+
+def _sees(pool: Pool, caller: Caller, model: str) -> bool:
+    return caller.sees(pool.registry.models.get(model, model))
+
+
+async def _begin(request: web.BaseRequest, pool: Pool, content_type: str) -> web.StreamResponse:
+    headers = {"Content-Type": f"{content_type}; charset=utf-8", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    response = web.StreamResponse(headers=headers | {"X-Content-Type-Options": "nosniff"})
+    response.headers.extend(guards.cors_headers(request, pool.config))
+    await response.prepare(request)
+    return response
+
+
+async def _polls(request: web.BaseRequest, pool: Pool, tail: _Tail | None) -> AsyncIterator[Caller]:
+    """Each reader polls at its own pace, so a slow one costs nothing but its own place.
+
+    A stream lasts through a shutdown, when there is most to see, but not past a reload that withdraws its key.
+    """
+    while request.method != "HEAD":
+        try:
+            guards.check(request, pool.config, is_open=False)
+            caller = guards.caller(request, pool.config)
+        except ApiError:
+            return
+        if tail and not (caller.is_admin and _sees(pool, caller, tail.model)):
+            return
+        is_last = pool.is_shutting_down and pool.is_empty
+        yield caller
+        if is_last:
+            return
+        await asyncio.sleep(POLL_SECONDS)
