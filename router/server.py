@@ -20,7 +20,7 @@ from router import tasks
 from router.api import app
 from router.api.metrics import Metrics
 from router.api.service import Service
-from router.config import Config, ConfigError, Sources, load
+from router.config import ConfigError, Sources, load
 from router.connections import HttpServer
 from router.journal import Journal
 from router.memory.learned import Learned, state_folder
@@ -48,7 +48,11 @@ def run(sources: Sources) -> None:
 async def _serve(sources: Sources) -> None:
     read_stamp = stamp(sources.path)
     config = load(sources)
-    listeners = _listen(config)
+    settings = config.settings
+    listeners = _listen(settings.host, settings.port, "--port")
+    wyoming = (
+        [] if settings.wyoming_port is None else _listen(settings.wyoming_host, settings.wyoming_port, "wyoming_port")
+    )
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(THREADS))
     stop, hurry = asyncio.Event(), asyncio.Event()
@@ -68,6 +72,10 @@ async def _serve(sources: Sources) -> None:
         stack.push_async_callback(runner.cleanup)
         for listener in listeners:
             await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        if wyoming:
+            from router.wyoming.server import serving  # here, so that other routers don't hold its libraries
+
+            await stack.enter_async_context(serving(service, wyoming))
         _announce(pool, listeners[0])
         gc.collect()
         gc.freeze()  # a full collection over the imports' objects would pause every stream
@@ -75,9 +83,8 @@ async def _serve(sources: Sources) -> None:
         await _shut_down(service, hurry)
 
 
-def _listen(config: Config) -> list[socket.socket]:
+def _listen(host: str, port: int, setting: str) -> list[socket.socket]:
     """Before any worker starts, so that a port in use costs nothing."""
-    host, port = config.settings.host, config.settings.port
     listeners: list[socket.socket] = []
     try:
         for family, address in dict.fromkeys((info[0], info[4]) for info in socket.getaddrinfo(host, port)):
@@ -90,7 +97,7 @@ def _listen(config: Config) -> list[socket.socket]:
                     raise
     except (OSError, UnicodeError) as error:
         in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
-        cause = "the port is in use. Stop the other server, or choose another with --port" if in_use else error
+        cause = f"the port is in use. Stop the other server, or choose another with {setting}" if in_use else error
         raise ConfigError(f"can't listen on {host}:{port}: {cause}") from error
     return listeners
 

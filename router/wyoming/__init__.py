@@ -1,0 +1,1 @@
+"""The Wyoming port, through which Home Assistant reaches the default speech models."""
