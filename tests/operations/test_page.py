@@ -1,10 +1,15 @@
+import json
 import re
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.operations.slow_hub import slow_hub
+from tests.support import main_job
+from tests.support.audio import CLIP, CLIP_WORDS
 from tests.support.router import wait_for
+
+pytestmark = pytest.mark.slow
 
 PATIENCE_MS = 60_000
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;'\"#?%"
@@ -47,7 +52,7 @@ def page(browser, router):
         page.on("console", lambda line: line.type == "error" and problems.append(line.text))
         yield page
     assert not [each for each in problems if "Failed to load resource" not in each]  # any 4xx logs that
-    assert all(url.startswith(f"{router.url}/") and "secret" not in url for url in urls)
+    assert all(url.removeprefix("blob:").startswith(f"{router.url}/") and "secret" not in url for url in urls)
 
 
 def visit(page, router, **registry):
@@ -97,28 +102,134 @@ def test_the_queue_names_what_holds_a_request_up_and_force_clears_it(page, route
     visit(page, router, models={name: router.standin(name) for name in "ab"}, max_resident_models=1, fair_wait=0)
     expect(page.get_by_text("No request is waiting.")).to_be_visible()
     with router.stream("a", chunks=2, hang_after=1):
-        waiter = threads.submit(router.ask, "b")
-        expect(page.locator("#queue li")).to_contain_text(re.compile(r"b1 request, for.*'a' has been running POST"))
-        page.once("dialog", lambda dialog: dialog.dismiss())
+        waiter = threads.submit(router.ask, "b", service_tier="priority")
+        expect(page.locator("#queue li")).to_contain_text(
+            re.compile(r"b1 request, for.*1 high.*'a' has been running POST")
+        )
+        queued, warnings = threads.submit(router.ask, "a"), []
+        expect(row(page, "a").locator(".waiting")).to_have_text("1")
+        page.once("dialog", lambda dialog: (warnings.append(dialog.message), dialog.dismiss()))
         button(page, "Force unload a").click()
+        assert warnings == ["Unload a now? That cuts 1 running request, and fails 1 waiting request."]
         assert router.model("a")["in_flight"] == 1
         page.once("dialog", lambda dialog: dialog.accept())
         button(page, "Force unload a").click()
         expect(page.get_by_text("No request is waiting.")).to_be_visible()
-        assert waiter.result().status_code == 200
+        assert (waiter.result().status_code, queued.result().status_code) == (200, 503)
 
 
 def test_a_failed_load_and_a_broken_registry_are_explained(page, router):
     models = {"a": router.standin("a", "--fail-while", router.registry_path)}
     visit(page, router, models=models)
     button(page, "Load a").click()
-    expect(page.locator("#banners")).to_contain_text("the weights are corrupt")
     expect(row(page, "a")).to_contain_text(re.compile("failed.*the weights are corrupt"))
-    button(page, "Dismiss").click()
     router.write(models=models, idle_tll="1m")
     expect(page.locator("#banners")).to_contain_text("idle_ttl")
     router.write(models=models)
     expect(page.locator("#banners")).to_be_empty()
+    router.write(models=models, idle_tll="1m")
+    expect(page.locator("#banners")).to_contain_text("idle_ttl")
+    router.stop()
+    expect(page.locator("#banners")).to_be_empty()
+
+
+def test_loads_outlast_the_page_hold_no_connection_and_can_be_cancelled(page, router):
+    models = {name: router.standin(name, "--start-seconds", 600) for name in "abcdefg"}
+    visit(page, router, models=models, max_resident_models=1)
+    for name in models:
+        button(page, f"Load {name}").click()
+    router.wait_until("g", wished=True)
+    page.reload()
+    expect(row(page, "g")).to_contain_text("waiting for room")
+    button(page, "Cancel loading g").click()
+    router.wait_until("g", wished=False)
+    button(page, "Cancel loading a").click()
+    expect(row(page, "a")).to_contain_text("unloaded")
+    expect(row(page, "b")).to_contain_text("loading")
+
+
+def test_a_double_click_is_one_press(page, router):
+    visit(page, router, models={"a": router.standin("a")})
+    button(page, "Load a").dblclick(delay=150)
+    expect(button(page, "Unload a")).to_be_enabled()
+    assert [event["event"] for event in router.events()] == ["started"]
+
+
+def test_a_model_that_can_never_fit_shows_why(page, router):
+    visit(page, router, models={"a": router.standin("a", memory="2GB")}, memory_budget="1GB")
+    expect(row(page, "a")).to_contain_text("needs 2.0 GB, but the budget is 1.0 GB")
+
+
+def test_a_model_that_was_removed_while_busy_has_its_log_and_can_be_forced(page, router):
+    visit(page, router, models={"a": router.standin("a", env=UNBUFFERED)})
+    with router.stream("a", chunks=2, hang_after=1, print_lines=1, print_text="still here"):
+        router.write(models={})
+        expect(button(page, "Force unload a")).to_be_visible()
+        button(page, "Log of a").click()
+        expect(page.locator("#log")).to_contain_text("still here")
+        page.once("dialog", lambda dialog: dialog.accept())
+        button(page, "Force unload a").click()
+        expect(row(page, "a")).to_have_count(0)
+
+
+def test_the_filter_takes_words_in_any_order_and_lanes_show_whole_names(page, router):
+    names = ["mlx-community/Qwen3-8B-4bit", "mlx-community/Qwen3-8B-8bit"]
+    page.set_viewport_size({"width": 360, "height": 640})
+    visit(page, router, models={name: router.standin("a") for name in names})
+    router.ask(names[1])
+    for words, found in [("4bit  qwen", names[:1]), ("loaded", names[1:]), ("unloaded", names[:1]), ("", names)]:
+        page.get_by_label("Filter models").fill(words)
+        expect(page.locator("#models tbody .name")).to_have_text(found)
+    assert page.locator(".lane .name").evaluate("(name) => name.scrollWidth <= name.clientWidth")
+
+
+def test_no_row_moves_as_the_queue_grows(page, router, threads):
+    visit(page, router, models={name: router.standin(name) for name in "abcd"}, max_resident_models=1, fair_wait=60)
+    with router.stream("a", chunks=2, hang_after=1):
+        expect(row(page, "a")).to_contain_text("serving")
+        place = button(page, "Load d").bounding_box()
+        waiters = [threads.submit(router.ask, name) for name in "bcd"]
+        expect(page.locator("#queue li")).to_have_count(3)
+        assert button(page, "Load d").bounding_box() == place
+    assert all(waiter.result().is_success for waiter in waiters)
+
+
+def test_the_timeline_shows_a_prefetch(page, router):
+    visit(page, router, models={name: router.standin(name) for name in "ab"})
+    for _ in range(8):
+        for name in "ab":
+            router.ask(name, keep_alive=0, sleep=0.2)
+        if "prefetching" in router.log:
+            break
+    expect(page.locator("#happenings li[data-type=prefetching]").first).to_contain_text("prefetch")
+    expect(page.locator(".stay[data-type=prefetching]").first).to_be_visible()
+
+
+def test_real_models_can_be_tried_and_what_they_say_stays_text(page, router):
+    visit(page, router, models=main_job.models(router.folder))
+    answers = page.locator(".said[data-who=model]")
+    page.get_by_label("Model to try").select_option("chat")
+    page.get_by_label("Your text").fill("What is the capital of France?")
+    page.keyboard.press("Enter")
+    expect(answers).to_contain_text(re.compile(r"Paris.*first token in [\d.]+ s · [\d.]+ tokens a second", re.DOTALL))
+
+    page.get_by_label("Model to try").select_option("whisper")
+    page.get_by_label("A recording").set_input_files(CLIP)
+    button(page, "Transcribe").click()
+    expect(answers).to_contain_text(CLIP_WORDS.split()[1], ignore_case=True)
+
+    page.get_by_label("Model to try").select_option("voice")
+    page.get_by_label("Your text").fill("Hello.")
+    button(page, "Speak").click()
+    wait_for(lambda: answers.locator("audio").evaluate("(audio) => audio.duration > 0.4"))
+
+    chunk = json.dumps({"choices": [{"delta": {"content": MARKUP, "reasoning_content": MARKUP}}]})
+    page.route("**/chat/completions", lambda route: route.fulfill(body=f"data: {chunk}\n\n"))
+    page.get_by_label("Model to try").select_option("chat")
+    page.get_by_label("Your text").fill(MARKUP)
+    button(page, "Send").click()
+    expect(answers).to_have_text(f"{MARKUP}{MARKUP}The answer broke off.")
+    assert page.locator("main img, main b").count() == 0
 
 
 def test_it_asks_for_a_key_and_offers_only_what_that_key_may_do(page, router):
@@ -153,7 +264,7 @@ def test_names_and_log_lines_stay_text_and_fit_a_phone(page, router, threads):
     button(page, f"Log of {name}").click()
     with router.stream(name, print_lines=1, print_text=name * 3, chunks=2, hang_after=1):
         waiter = threads.submit(router.ask, name)
-        expect(page.get_by_role("log")).to_have_text(f"line 0 {name * 3}")
+        expect(page.locator("#log")).to_have_text(f"line 0 {name * 3}")
         for place in ("#legend", "#queue", "#models", "#lanes", "#happenings", "#log-model"):
             expect(page.locator(place)).to_contain_text(name)
         assert page.locator("main img, main b").count() == 0
