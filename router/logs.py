@@ -4,13 +4,18 @@ import contextlib
 import dataclasses
 import json
 import logging
+import logging.handlers
 import os
 import queue
 import select
 import threading
+from collections.abc import Callable
 from datetime import datetime
+from pathlib import Path
 
 LINES_BUFFERED = 5000
+FILE_BYTES = 10 * 10**6
+OLDER_FILES = 2
 
 
 class _TextFormat(logging.Formatter):
@@ -40,10 +45,25 @@ class _NoWireBytes(logging.Filter):
         return type(error).__module__ != "aiohttp.http_exceptions"
 
 
+def _to_stderr(line: str) -> None:
+    # Not through sys.stderr, whose lock a blocked write would hold against the interpreter's exit.
+    data = (line + "\n").encode(errors="replace")
+    with contextlib.suppress(OSError):
+        while data:
+            select.select([], [2], [])
+            data = data[os.write(2, data) :]
+
+
+def to_file(path: Path) -> Callable[[str], None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = logging.handlers.RotatingFileHandler(path, "a", FILE_BYTES, OLDER_FILES, "utf-8", errors="replace")
+    return lambda line: file.emit(logging.makeLogRecord({"msg": line}))
+
+
 class BackgroundHandler(logging.Handler):
-    def __init__(self, descriptor: int = 2) -> None:
+    def __init__(self, write_line: Callable[[str], None]) -> None:
         super().__init__()
-        self._descriptor = descriptor
+        self._write_line = write_line
         self._lines: queue.Queue[str | None] = queue.Queue(LINES_BUFFERED)
         self._dropped = 0
         self._writer = threading.Thread(target=self._write, name="log", daemon=True)
@@ -72,16 +92,12 @@ class BackgroundHandler(logging.Handler):
 
     def _write(self) -> None:
         while (line := self._lines.get()) is not None:
-            # Not through sys.stderr, whose lock a blocked write would hold against the interpreter's exit.
-            data = (line + "\n").encode(errors="replace")
-            with contextlib.suppress(OSError):
-                while data:
-                    select.select([], [self._descriptor], [])
-                    data = data[os.write(self._descriptor, data) :]
+            self._write_line(line)
 
 
-def configure(level: str, as_json: bool) -> None:
-    handler = BackgroundHandler()
+def configure(level: str, as_json: bool, file: Path | None = None) -> None:
+    """Raises OSError if the file can't be written."""
+    handler = BackgroundHandler(to_file(file) if file else _to_stderr)
     handler.setFormatter(_JsonFormat() if as_json else _TextFormat())
     handler.addFilter(_NoWireBytes())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

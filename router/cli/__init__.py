@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from router.cli import check, control, doctor, ps, pull, serve
+from router.cli import check, control, doctor, launch, ps, pull, run, serve, service
 
 app = typer.Typer(
     help="One OpenAI-compatible address for more MLX models than fit in memory.",
@@ -14,6 +14,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command()(run.run)
+app.command()(launch.launch)
+app.command()(control.forget)
+app.add_typer(service.app, name="service")
 app.command(context_settings={"allow_extra_args": True})(serve.serve)
 for command in (check.check, ps.ps, control.load, control.unload, control.logs, pull.pull, doctor.doctor):
     app.command()(command)

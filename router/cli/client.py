@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", "8000"
 CONNECT_SECONDS = 10.0
@@ -20,9 +20,17 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # a router on every addres
 class ClientError(Exception):
     """Its text is for the user."""
 
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
 
 class Unreachable(ClientError):
     """There is no router to ask, so another call would fail as well."""
+
+
+class NotRunning(Unreachable):
+    """Nothing listens at the address."""
 
 
 def find_router(url: str | None, registry: Path | None) -> str:
@@ -44,6 +52,13 @@ def find_router(url: str | None, registry: Path | None) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def lines_of(pieces: Iterator[bytes]) -> Iterator[str]:
+    unfinished = ""
+    for text in codecs.iterdecode(pieces, "utf-8", "replace"):
+        *lines, unfinished = (unfinished + text).split("\n")
+        yield from lines
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
         # People paste the base URL that their OpenAI client has.
@@ -57,7 +72,7 @@ class Client:
         if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]|[@?#]", self.url):
             raise ClientError(advice)
         self._is_secure, self._prefix = parts.scheme == "https", parts.path
-        key = (api_key or "").strip()
+        self.key = key = (api_key or "").strip()
         if not re.fullmatch(r"[!-~]*", key):
             raise ClientError("An API key is ASCII without spaces.")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -65,6 +80,20 @@ class Client:
     def status(self) -> dict[str, Any]:
         with self._call("GET", "/api/status", {}, ANSWER_SECONDS) as response:
             return self._json(response, "models")
+
+    def card(self, name: str) -> dict[str, Any]:
+        with self._call("GET", f"/v1/models/{quote(name, safe='', errors='replace')}", {}, ANSWER_SECONDS) as response:
+            return self._json(response, "state")
+
+    def forget(self, name: str | None) -> dict[str, Any]:
+        with self._call("DELETE", "/api/prompts", {"model": name} if name else {}, ANSWER_SECONDS) as response:
+            return self._json(response, "entries")
+
+    def post(self, path: str, body: dict[str, Any] | bytes, content_type: str = "application/json") -> Iterator[bytes]:
+        """The answer's pieces, as they come."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        with self._call("POST", path, {}, None, data, content_type) as response:
+            yield from iter(response.read1, b"")
 
     def load(self, name: str) -> dict[str, Any]:
         with self._call("POST", "/v1/models", {"model_name": name}, None) as response:
@@ -81,20 +110,25 @@ class Client:
             if response.headers.get_content_type() != "text/plain":
                 raise self._stranger(response)
             # Not readline, which takes a connection that breaks between chunks for a clean end.
-            unfinished = ""
-            for text in codecs.iterdecode(iter(response.read1, b""), "utf-8", "replace"):
-                *lines, unfinished = (unfinished + text).split("\n")
-                yield from lines
+            yield from lines_of(iter(response.read1, b""))
 
     @contextlib.contextmanager
     def _call(
-        self, method: str, path: str, query: dict[str, str], timeout_seconds: float | None
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        timeout_seconds: float | None,
+        body: bytes | None = None,
+        content_type: str = "",
     ) -> Iterator[http.client.HTTPResponse]:
         target = f"{self._prefix}{path}?{urlencode(query, errors='replace')}".removesuffix("?")
         with contextlib.closing(self._connect()) as connection:
             try:
                 connection.sock.settimeout(timeout_seconds)
-                connection.request(method, target, headers=self._headers)
+                connection.request(
+                    method, target, body, self._headers | ({"Content-Type": content_type} if body else {})
+                )
                 response = connection.getresponse()
                 if response.status >= 300:
                     raise self._refusal(response)
@@ -111,7 +145,7 @@ class Client:
             connection.connect()
         except ConnectionRefusedError as error:
             advice = "Start one with `mlx-swap serve`, or give its address with --url."
-            raise Unreachable(f"No router is running at {self.url}. {advice}") from error
+            raise NotRunning(f"No router is running at {self.url}. {advice}") from error
         except (OSError, UnicodeError) as error:
             raise Unreachable(f"Can't reach a router at {self.url}: {error}") from error
         return connection
@@ -129,7 +163,8 @@ class Client:
         if response.status == 401:
             problem = "refused the key" if self._headers else "needs a key"
             return Unreachable(f"The router at {self.url} {problem}. Give one with --api-key or MLX_SWAP_API_KEY.")
-        return ClientError(str(error["message"]).replace("GET /v1/models lists", "`mlx-swap ps` lists"))
+        message = str(error["message"]).replace("GET /v1/models lists", "`mlx-swap ps` lists")
+        return ClientError(message, error.get("code"))
 
     def _stranger(self, response: http.client.HTTPResponse) -> ClientError:
         return Unreachable(f"The server at {self.url} answered {response.status}, but not as mlx-swap does.")

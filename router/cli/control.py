@@ -1,10 +1,7 @@
-"""`mlx-swap load`, `unload` and `logs`."""
+"""`mlx-swap load`, `unload`, `forget` and `logs`."""
 
-import contextlib
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -12,10 +9,9 @@ from typer import Argument, Option
 
 from router.cli import options
 from router.cli.client import Client, ClientError, Unreachable, find_router
-from router.cli.ps import remarks
-from router.cli.terminal import duration, failing_on, printable, say
-
-POLL_SECONDS = 0.5
+from router.cli.terminal import duration, failing_on, say
+from router.cli.waiting import watching
+from router.units import format_size
 
 Models = Annotated[list[str], Argument(metavar="MODEL...", help="Names or aliases.")]
 
@@ -30,16 +26,42 @@ def load(
 
 
 def unload(
-    models: Models,
-    force: Annotated[bool, Option("--force", help="Cut running requests instead of waiting for them.")] = False,
+    models: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help="Names or aliases.")] = None,
+    every: Annotated[bool, Option("--all", help="Every model that is loaded or on its way.")] = False,
+    force: Annotated[bool, Option("--force", help="Cut running requests, and fail waiting ones.")] = False,
     url: options.Url = None,
     api_key: options.ApiKey = None,
     config: options.RegistryForAddress = None,
 ) -> None:
     """Unload models, and wait until their processes have gone."""
+    if every == bool(models):
+        raise typer.BadParameter("name the models, or give --all")
     with failing_on(ClientError):
         client = Client(find_router(url, config), api_key)
-        _each(client, models, "unloaded", lambda name: client.unload(name, force))
+
+        def unload_one(name: str) -> None:
+            try:
+                client.unload(name, force)
+            except ClientError as error:
+                if not (every and error.code == "not_loaded"):  # it left by itself since the list was made
+                    raise
+
+        names = models or [model["id"] for model in client.status()["models"] if model["pid"] or model["wished"]]
+        if not names:
+            say("No model is loaded.")
+        _each(client, names, "unloaded", unload_one)
+
+
+def forget(
+    model: Annotated[str | None, Argument(metavar="[MODEL]", help="A name or alias. Default: every model.")] = None,
+    url: options.Url = None,
+    api_key: options.ApiKey = None,
+    config: options.RegistryForAddress = None,
+) -> None:
+    """Delete saved prompts."""
+    with failing_on(ClientError):
+        deleted = Client(find_router(url, config), api_key).forget(model)
+    say(f"deleted {deleted['entries']} saved prompts ({format_size(deleted['bytes'])})")
 
 
 def logs(
@@ -56,12 +78,12 @@ def logs(
 
 
 def _each(client: Client, names: list[str], done: str, act: Callable[[str], object]) -> None:
-    """One name's refusal doesn't keep the others from their turn."""
+    """One name's refusal doesn't hold up the others."""
     failed = False
     for name in names:
         began = time.monotonic()
         try:
-            with _watching(client, name):
+            with watching(client, name):
                 act(name)
         except Unreachable:
             raise
@@ -72,29 +94,3 @@ def _each(client: Client, names: list[str], done: str, act: Callable[[str], obje
             say(f"{done} {name} in {duration(time.monotonic() - began)}")
     if failed:
         raise typer.Exit(1)
-
-
-@contextlib.contextmanager
-def _watching(client: Client, name: str) -> Iterator[None]:
-    """On a terminal, show what the wait is for: a download or a drain can take minutes."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    ended = threading.Event()
-
-    def watch() -> None:
-        with contextlib.suppress(ClientError):  # the call that is waited for reports it
-            while not ended.wait(POLL_SECONDS):
-                for model in client.status()["models"]:
-                    if name.casefold() in map(str.casefold, (model["id"], *model["aliases"])):
-                        spinner.update(Text(printable(f"{name}: {next(remarks(model), model['state'])}")))
-
-    with Console(stderr=True).status(Text(printable(name))) as spinner:
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield
-        finally:
-            ended.set()

@@ -19,4 +19,18 @@ RegistryForAddress = Annotated[
     Path | None,
     Option("--config", "-c", metavar="FILE", envvar="MLX_SWAP_CONFIG", help="A registry to take the address from."),
 ]
+RegistryOrDefault = Annotated[
+    Path | None,
+    Option(
+        "--config", "-c", metavar="FILE", envvar="MLX_SWAP_CONFIG", help="The registry. Default: the one from `init`."
+    ),
+]
 NoAuth = Annotated[bool, Option("--no-auth", help="Allow a non-loopback address without api_keys.")]
+
+
+def registry_or_default(given: Path | None) -> Path | None:
+    from router.config.loading import default_registry
+
+    if given:
+        return given.expanduser().absolute()
+    return default_registry() if default_registry().exists() else None

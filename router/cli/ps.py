@@ -61,7 +61,14 @@ def remarks(model: dict[str, Any]) -> Iterator[str]:
     if (download := model["download"]) and download["total_bytes"]:
         yield f"downloaded {format_size(download['done_bytes'])} of {format_size(download['total_bytes'])}"
     if model["waiting_for"]:
-        yield f"waited {_whole_seconds(model['oldest_wait_seconds'])}: {model['waiting_for']}"
+        priorities = ", ".join(f"{count} {name}" for name, count in model["queued_by_priority"].items() if count)
+        yield f"waited {_whole_seconds(model['oldest_wait_seconds'])} ({priorities}): {model['waiting_for']}"
+    if count := model["waiting_for_memory"]:
+        yield f"{count} of its running requests {'waits' if count == 1 else 'wait'} for memory"
+    if model["wished"] and not model["pid"] and not model["download"]:
+        yield "an operator's load is waiting for room"
+    if model["prefetched"]:
+        yield "prefetched, and not used yet"
     if model["leaving_because"]:
         yield f"leaving ({model['leaving_because']})"
     if model["error"]:

@@ -2,13 +2,14 @@
 
 import logging
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from router.cli import options
-from router.cli.terminal import fail
+from router.cli.terminal import fail, failing_on
 
 
 class LogFormat(StrEnum):
@@ -33,6 +34,9 @@ def serve(
     memory_budget: Annotated[str | None, Option(metavar="SIZE", help="Like 24GB or 60%. Default auto.")] = None,
     allowed_origins: Annotated[list[str] | None, Option(help="Web origins that may call, besides local ones.")] = None,
     no_auth: options.NoAuth = False,
+    log_file: Annotated[
+        Path | None, Option(metavar="FILE", envvar="MLX_SWAP_LOG_FILE", help="Log to this file, which is rotated.")
+    ] = None,
     log_format: Annotated[LogFormat, Option(envvar="MLX_SWAP_LOG_FORMAT")] = LogFormat.TEXT,
     log_level: Annotated[
         LogLevel, Option(envvar="MLX_SWAP_LOG_LEVEL", help="debug logs each request.")
@@ -56,11 +60,19 @@ def serve(
         "memory_budget": memory_budget,
         "allowed_origins": ",".join([*allowed_origins, *context.args]) if allowed_origins else None,
     }
-    logs.configure(log_level, as_json=log_format is LogFormat.JSON)
+    with failing_on(OSError):
+        logs.configure(log_level, log_format is LogFormat.JSON, log_file.expanduser() if log_file else None)
+    log = logging.getLogger("router")
+    if config is None and (default := options.registry_or_default(None)):
+        log.info("%s is not in use. To serve its models, name it with --config", default)
     try:
         server.run(Sources(config.expanduser() if config else None, flags, no_auth=no_auth))
     except ConfigError as error:
+        if log_file or log_format is LogFormat.JSON:
+            log.error("%s", error)
         if log_format is LogFormat.TEXT:
             fail(str(error))
-        logging.getLogger("router").error("%s", error)
+        raise typer.Exit(1) from error
+    except Exception as error:
+        log.exception("the router failed")  # a service has no standard error to show it on
         raise typer.Exit(1) from error

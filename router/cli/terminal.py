@@ -19,9 +19,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def say(text: str = "", *, err: bool = False) -> None:
+def say(text: str = "", *, err: bool = False, newline: bool = True, dim: bool = False) -> None:
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    typer.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    typer.echo(typer.style(text, dim=True) if dim else text, err=err, nl=newline)
 
 
 def fail(message: str) -> NoReturn:

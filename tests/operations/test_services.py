@@ -1,104 +1,152 @@
 """Neither launchd nor systemd runs here. Their files are read, and their commands run as they would run them."""
 
+import logging
 import os
 import plistlib
 import shlex
 import signal
 import subprocess
+import sys
 from collections import defaultdict
 
 import pytest
 import yaml
 
+from router import logs
+from router.cli import service_files
 from router.config.schema import Settings
-from tests.operations.shipped import CONFIG, edited, free_port, serving
-from tests.support.router import CHAT, MLX_SWAP, standin_command, wait_for
+from tests.operations.shipped import free_port, serving
+from tests.support.router import CHAT, MLX_SWAP, clean_environment, standin_command, wait_for
 
-PLIST = "launchd/local.mlx-swap.plist"
-UNIT = "systemd/mlx-swap.service"
+COMMAND = [sys.executable, "-P", "-m", "router"]
+VARIABLES = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
 # The default stop_timeout of a 100 GB worker, and the shutdown_notice that HAProxy needs.
 LONGEST_SHUTDOWN_SECONDS = Settings().shutdown_timeout + 110 + 5
+# Keeps a file for as long as the service is up, and notes each call.
+MANAGER = """#!/bin/sh
+echo "$@" >> "$HOME/calls"
+case "$*" in
+  *"enable --now"*|bootstrap*) : > "$HOME/up" ;;
+  *disable*|bootout*) /bin/rm -f "$HOME/up" ;;
+  *is-active*) [ -e "$HOME/up" ] && echo active ;;
+  print*) [ -e "$HOME/up" ] && echo "state = running" ;;
+esac
+"""
 
 
-def read_plist(home):
-    return plistlib.loads(edited(PLIST, {"/Users/YOU": str(home)}).encode())
-
-
-def read_unit(home):
-    values = defaultdict(list)
-    for line in edited(UNIT, {"%h": str(home)}).splitlines():
-        if "=" in line and not line.startswith("#"):
-            key, value = line.split("=", 1)
-            values[key].append(value)
-    return values
-
-
-def write_registry(home, *names):
+def write_registry(path, *names):
     models = {name: {"command": standin_command(name)} for name in names}
-    text = yaml.safe_dump({"memory_pressure_threshold": "off", "models": models})
-    (home / ".config/mlx-swap/registry.yaml").write_text(text)
+    path.write_text(yaml.safe_dump({"memory_pressure_threshold": "off", "models": models}))
 
 
 @pytest.fixture
-def home(tmp_path):
-    for folder in (".local/bin", ".config/mlx-swap"):
-        (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / ".local/bin/mlx-swap").symlink_to(MLX_SWAP)
-    write_registry(tmp_path, "a")
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     return tmp_path
 
 
-def run_service(command, home, path):
+@pytest.fixture
+def registry(home):
+    write_registry(path := home / 'my "100%" $models.yaml', "a")
+    return path
+
+
+def read_unit(registry):
+    values = defaultdict(list)
+    for line in service_files.systemd_unit(COMMAND, registry, VARIABLES).text.splitlines():
+        if "=" in line and not line.startswith("#"):
+            key, value = line.split("=", 1)
+            values[key].append(value.replace("%%", "%").replace("$$", "$"))
+    return values
+
+
+def run_service(command, home):
     port = free_port()
-    return serving(command, port, "/health", env={"HOME": str(home), "PATH": path, "MLX_SWAP_PORT": str(port)}, cwd="/")
+    return serving(command, port, "/health", env={"HOME": str(home), "MLX_SWAP_PORT": str(port), **VARIABLES}, cwd="/")
 
 
-def test_launchd_neither_throttles_the_router_nor_kills_it_early(home):
-    plist = read_plist(home)
-    assert plist["Label"] == (CONFIG / PLIST).stem
-    assert plist["ProcessType"] == "Interactive"
-    assert plist["ExitTimeOut"] > LONGEST_SHUTDOWN_SECONDS
-    assert "/opt/homebrew/bin" in plist["EnvironmentVariables"]["PATH"].split(":")
-
-
-def test_the_launch_agents_command_finishes_a_stream_after_sigterm_and_is_not_restarted(home):
-    plist = read_plist(home)
-    with run_service(plist["ProgramArguments"], home, plist["EnvironmentVariables"]["PATH"]) as client:
+def test_the_launch_agent_finishes_a_stream_after_sigterm_and_keeps_a_log_of_its_own(home, registry):
+    agent = service_files.launch_agent(COMMAND, registry, VARIABLES)
+    plist = plistlib.loads(agent.text.encode())
+    assert (plist["Label"], plist["ProcessType"]) == (agent.path.stem, "Interactive")
+    assert Settings().shutdown_timeout < plist["ExitTimeOut"] <= 60
+    assert plist["KeepAlive"] == {"SuccessfulExit": False}
+    assert not {"StandardOutPath", "StandardErrorPath"} & plist.keys()
+    with run_service(plist["ProgramArguments"], home) as client:
         with client.stream("POST", CHAT, json={"model": "a", "chunks": 5, "interval": 0.2}) as response:
             client.process.send_signal(signal.SIGTERM)
             assert response.read().endswith(b"data: [DONE]\n\n")
         assert client.process.wait(60) == 0
-    assert plist["KeepAlive"] == {"SuccessfulExit": False}
+    log = home / "Library/Logs/mlx-swap.log"
+    assert "loaded a" in log.read_text()
+
+    registry.write_text("idle_tll: 1\n")
+    assert subprocess.run(plist["ProgramArguments"]).returncode == 1
+    assert "idle_ttl" in log.read_text()
 
 
-def test_systemd_leaves_the_workers_to_the_router(home):
-    unit = read_unit(home)
-    assert unit["KillMode"] == ["mixed"]
-    assert unit["OOMPolicy"] == ["continue"]
-    assert int(*unit["TimeoutStopSec"]) > LONGEST_SHUTDOWN_SECONDS
+def test_a_log_file_stays_within_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "FILE_BYTES", 1000)
+    handler = logs.BackgroundHandler(logs.to_file(tmp_path / "log"))
+    for number in range(500):
+        handler.emit(logging.makeLogRecord({"msg": f"line {number} is 100%s text"}))
+    wait_for(lambda: (tmp_path / "log").exists() and "line 499 is 100%s text" in (tmp_path / "log").read_text())
+    handler.close()
+    assert sorted(path.name for path in tmp_path.iterdir() if path.stat().st_size <= 1000) == ["log", "log.1", "log.2"]
 
 
-def test_systemd_accepts_the_unit(program, home):
+def test_systemd_accepts_the_unit_and_leaves_the_workers_to_the_router(program, home, registry):
     path = home / "mlx-swap.service"
-    path.write_text(edited(UNIT, {"%h": str(home)}))
+    path.write_text(service_files.systemd_unit(COMMAND, registry, VARIABLES).text)
     result = subprocess.run([program("systemd-analyze"), "verify", path], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "mlx-swap" not in result.stderr  # an unknown key or value is only a warning
+    unit = read_unit(registry)
+    assert (unit["KillMode"], unit["OOMPolicy"]) == (["mixed"], ["continue"])
+    assert int(*unit["TimeoutStopSec"]) > LONGEST_SHUTDOWN_SECONDS
 
 
-def test_the_units_reload_applies_a_good_registry_and_fails_on_a_broken_one(home):
-    unit = read_unit(home)
-    path = unit["Environment"][0].removeprefix("PATH=")
-    with run_service(shlex.split(*unit["ExecStart"]), home, path) as client:
+def test_the_units_reload_applies_a_good_registry_and_fails_on_a_broken_one(home, registry):
+    unit = read_unit(registry)
+    with run_service(shlex.split(*unit["ExecStart"]), home) as client:
 
         def reload():
             lines = (line.replace("$MAINPID", str(client.process.pid)) for line in unit["ExecReload"])
-            env = {**os.environ, "HOME": str(home)}
-            return all(subprocess.run(shlex.split(line), env=env).returncode == 0 for line in lines)
+            return all(subprocess.run(shlex.split(line)).returncode == 0 for line in lines)
 
-        write_registry(home, "a", "b")
+        write_registry(registry, "a", "b")
         assert reload()
         wait_for(lambda: client.get("/v1/models/b").is_success)
-        (home / ".config/mlx-swap/registry.yaml").write_text("models: [")
+        registry.write_text("models: [")
         assert not reload()
         assert client.get("/v1/models/b").is_success
+
+
+def test_it_is_installed_replaced_and_removed_through_its_manager(home, registry):
+    for name in ("systemctl", "launchctl"):
+        (home / name).write_text(MANAGER)
+        (home / name).chmod(0o755)
+    env = clean_environment() | {"PATH": str(home), "MLX_SWAP_PORT": str(free_port())}
+
+    def service(*arguments):
+        result = subprocess.run([MLX_SWAP, "service", *arguments], env=env, cwd=home, capture_output=True, text=True)
+        return result.returncode, result.stdout + result.stderr
+
+    path = service_files.for_this_machine(None).path
+    printed = service("install", "--config", registry.name, "--print")[1]
+    assert sys.executable in printed and f"{home}/my " in printed
+    assert not path.exists() and not (home / "calls").exists()
+    assert service("status") == (1, "The service is not installed. `mlx-swap service install` does that.\n")
+
+    assert service("install", "--config", registry.name)[0] == 0
+    assert path.read_text() == printed
+    assert "the router is running" in service("status")[1]
+    assert "kept the earlier file" in service("install")[1]
+    assert path.with_name(f"{path.name}.old").read_text() == printed
+
+    registry.write_text("idle_tll: 1\n")
+    assert service("install", "--config", registry.name)[0] == 1
+    assert (home / "up").exists()
+    assert service("uninstall")[0] == 0
+    assert not path.exists() and not (home / "up").exists()

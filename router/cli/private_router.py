@@ -1,0 +1,95 @@
+"""A router for as long as one command runs, where none answers.
+
+`python -m router.cli.private_router [REGISTRY]` reads a key from standard input and serves on a free loopback port
+until that pipe closes, so it ends with the command however the command does.
+"""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from router.cli import options
+from router.cli.client import Client, ClientError, NotRunning, find_router
+from router.cli.terminal import say
+
+
+@contextlib.contextmanager
+def reach(url: str | None, api_key: str | None, registry: Path | None) -> Iterator[Client]:
+    """The running router, or else one of this command's own. A `url` that was given has to answer."""
+    registry = options.registry_or_default(registry)
+    client = Client(find_router(url, registry), api_key)
+    try:
+        client.status()
+    except NotRunning:
+        if url:
+            raise
+    else:
+        yield client
+        return
+    if sys.stderr.isatty():
+        say(f"No router is running at {client.url}, so one is started for the while.", err=True)
+    with _started(registry) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def _started(registry: Path | None) -> Iterator[Client]:
+    key = secrets.token_urlsafe()
+    command = [sys.executable, "-P", "-m", __name__, *([str(registry)] if registry else [])]
+    # In a session of its own, so that a Ctrl-C which is meant for an answer doesn't reach it.
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
+    )
+    assert process.stdin and process.stderr
+    try:
+        process.stdin.write(f"{key}\n".encode())
+        process.stdin.flush()
+        url = _read_address(iter(process.stderr))
+        threading.Thread(target=deque, args=(process.stderr, 0), daemon=True).start()  # reads and drops its log
+        yield Client(url, key)
+    finally:
+        process.stdin.close()
+        process.wait()
+
+
+def _read_address(log: Iterator[bytes]) -> str:
+    message = "it printed nothing"
+    for line in log:
+        message = json.loads(line)["message"] if line.startswith(b"{") else line.decode(errors="replace").strip()
+        if found := re.match(r"listening on (\S+)", message):
+            return found[1]
+    raise ClientError(f"The router could not start: {message}")
+
+
+def _serve(registry: str | None = None) -> None:
+    from router import logs, server
+    from router.config import ConfigError, Sources
+
+    key = sys.stdin.readline().strip()
+
+    def stop_with_the_command() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_the_command, daemon=True).start()
+    # Only this user has the key, so any model that they name may run.
+    flags: dict[str, str | None] = {"host": "127.0.0.1", "port": "0", "api_keys": key, "admin_keys": key}
+    flags |= {"allow_unlisted": "*", "wyoming_port": "off", "shutdown_notice": "0"}
+    logs.configure("info", as_json=True)
+    try:
+        server.run(Sources(Path(registry) if registry else None, flags))
+    except ConfigError as error:
+        sys.exit(json.dumps({"message": str(error)}))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,123 @@
+"""`mlx-swap run`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from router.cli import conversation, options
+from router.cli.client import Client, ClientError
+from router.cli.private_router import reach
+from router.cli.terminal import failing_on, say
+from router.cli.waiting import watching
+
+LARGEST_TEXT_BYTES = 64 * 10**6  # the router's limit for JSON
+LARGEST_RECORDING_BYTES = 10**9  # its default for uploads
+
+
+def run(
+    model: Annotated[str, Argument(metavar="MODEL", help="A name, an alias, a hub id or a folder.")],
+    prompt: Annotated[
+        list[str] | None, Argument(metavar="[PROMPT]", help="Text, or for speech to text a recording.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Where speech goes. Its ending sets the format.")
+    ] = None,
+    voice: Annotated[str | None, Option("--voice", metavar="NAME", help="For text to speech.")] = None,
+    url: options.Url = None,
+    api_key: options.ApiKey = None,
+    config: options.RegistryOrDefault = None,
+) -> None:
+    """Talk to a model, or get one answer for a prompt or a pipe.
+
+    If no router is running, one is started for the while.
+    """
+    words = " ".join(prompt or ())
+    # A router that is already running has another working directory.
+    model = str(Path(model).absolute()) if model.startswith(".") else model
+    with failing_on(ClientError, OSError), reach(url, api_key, config) as client:
+        kind = describe(client, model, "kind").get("kind") or "chat"
+        if (output or voice) and kind != "tts":
+            raise ClientError(f"--output and --voice are for text to speech, and {model!r} is of kind {kind}.")
+        if kind == "stt":
+            _transcribe(client, model, words)
+        elif kind == "tts":
+            _speak(client, model, _text(words), output, voice)
+        elif kind == "embedding":
+            answer = _whole(client, model, "/v1/embeddings", {"model": model, "input": _text(words)})
+            say(json.dumps(json.loads(answer)["data"][0]["embedding"]))
+        elif kind not in ("chat", "vlm"):
+            raise ClientError(f"{model!r} is of kind {kind}, which takes more than a prompt. Call it through the API.")
+        elif words or not sys.stdin.isatty():
+            conversation.answer(client, model, [], _text(words))
+        else:
+            conversation.converse(client, model)
+
+
+def describe(client: Client, model: str, needed: str) -> dict[str, Any]:
+    """The model's card. If only its files can tell the `needed` field, it is downloaded and loaded first."""
+    card: dict[str, Any] = {}
+    try:
+        card = client.card(model)
+    except ClientError as error:
+        if error.code != "model_not_found":  # a hub id is unknown until it has been used
+            raise
+    if card.get(needed):
+        return card
+    try:
+        with watching(client, model):
+            return client.load(model)
+    except ClientError as error:
+        if error.code in ("admin_only", "not_managed"):
+            return card
+        raise
+
+
+def _piped(limit_bytes: int) -> bytes:
+    data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read(limit_bytes + 1)
+    if len(data) > limit_bytes:
+        raise ClientError(f"Standard input is over {limit_bytes // 10**6:,} MB, the most that a request may hold.")
+    return data
+
+
+def _text(words: str) -> str:
+    try:
+        piped = _piped(LARGEST_TEXT_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ClientError("Standard input is not UTF-8 text.") from error
+    if text := "\n\n".join(filter(None, (words.strip(), piped.strip()))):
+        return text
+    raise ClientError("Give some text after the model's name, or pipe it in.")
+
+
+def _whole(client: Client, model: str, path: str, body: dict[str, Any] | bytes, *content_type: str) -> bytes:
+    with watching(client, model):
+        return b"".join(client.post(path, body, *content_type))
+
+
+def _transcribe(client: Client, model: str, file: str) -> None:
+    from router.multipart import encode_upload
+
+    path = Path(file).expanduser()
+    if file and path.stat().st_size > LARGEST_RECORDING_BYTES:
+        raise ClientError(f"{file} is over {LARGEST_RECORDING_BYTES // 10**6:,} MB, the most that a request may hold.")
+    if not (audio := path.read_bytes() if file else _piped(LARGEST_RECORDING_BYTES)):
+        raise ClientError(f"{model!r} turns speech into text. Name a recording after it, or pipe one in.")
+    form = encode_upload({"model": model, "response_format": "json"}, path.name or "recording", audio)
+    say(json.loads(_whole(client, model, "/v1/audio/transcriptions", *form))["text"].strip())
+
+
+def _speak(client: Client, model: str, text: str, output: Path | None, voice: str | None) -> None:
+    if output is None and sys.stdout.isatty():
+        raise ClientError(f"{model!r} turns text into speech. Say where that goes, as with --output speech.wav.")
+    if output and not output.parent.is_dir():
+        raise ClientError(f"There is no folder {output.parent}.")
+    body = {"model": model, "input": text, "response_format": (output and output.suffix[1:].lower()) or "wav"}
+    audio = _whole(client, model, "/v1/audio/speech", body | ({"voice": voice} if voice else {}))
+    if output:
+        output.write_bytes(audio)  # only now, so that a failure leaves an earlier file as it was
+        say(f"wrote {output}")
+    else:
+        sys.stdout.buffer.write(audio)

@@ -1,0 +1,156 @@
+"""`run`, `launch`, `forget` and `unload --all`."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import wave
+
+import psutil
+import pytest
+
+from tests.support.audio import CLIP, CLIP_WORDS
+from tests.support.main_job import SOPRANO_SECONDS, models
+from tests.support.router import MLX_SWAP, clean_environment, is_running, wait_for
+
+# Streams back the conversation that it was sent, with an escape sequence at its end.
+ECHO = """
+import json, sys
+from aiohttp import web
+
+async def answer(request):
+    if request.path == "/health":
+        return web.Response()
+    said = [message["content"] for message in (await request.json())["messages"]]
+    texts = ["heard ", json.dumps(said, ensure_ascii=False), "\\x1b[2J"]
+    events = [json.dumps({"choices": [{"delta": {"content": text}}]}) for text in texts]
+    events += [] if "cut" in said else ["[DONE]"]
+    return web.Response(text="".join(f"data: {event}\\n\\n" for event in events), content_type="text/event-stream")
+
+app = web.Application()
+app.router.add_route("*", "/{path:.*}", answer)
+web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), print=None)
+"""
+ECHO_MODELS = {"echo": {"command": [sys.executable, "-c", ECHO, "${PORT}"]}}
+
+
+def pipe(cli, data, *arguments):
+    process = cli.start(*arguments, stdin=subprocess.PIPE)
+    stdout, stderr = process.communicate(data, timeout=120)
+    return process.returncode, stdout, stderr
+
+
+def test_a_prompt_a_pipe_or_both_get_one_answer_which_stays_text(router, cli):
+    router.start(models=ECHO_MODELS)
+    run = ("run", "echo", "--url", router.url)
+    assert cli(*run, "two", "words").stdout == 'heard ["two words"]\\x1b[2J\n'
+    assert pipe(cli, "\ufeffpiped é\n", *run)[1].startswith('heard ["piped é"]')
+    assert pipe(cli, "piped", *run, "Sum up:")[1].startswith('heard ["Sum up:\\n\\npiped"]')
+    assert "Give some text" in cli(*run, status=1).stderr
+    assert "broke off" in cli(*run, "cut", status=1).stderr
+    assert "Did you mean 'echo'?" in cli("run", "eho", "hi", "--url", router.url, status=1).stderr
+
+
+def test_with_no_router_it_starts_one_that_goes_with_it_even_after_a_kill(router, cli, closed_port):
+    router.write(models=ECHO_MODELS, api_keys=["secret"], spare_workers=0)
+    run = ("run", "echo", "--config", router.registry_path)
+    assert "No router is running" in cli(*run, "hi", "--url", f"127.0.0.1:{closed_port}", status=1).stderr
+    assert cli(*run, "hi").stdout.startswith('heard ["hi"]')
+
+    waiting = cli.start(*run, stdin=subprocess.PIPE)
+    family = psutil.Process(waiting.pid).children
+    wait_for(lambda: len(family(recursive=True)) >= 3)  # the router, its guard and the worker
+    started = family(recursive=True)
+    waiting.kill()
+    wait_for(lambda: not any(is_running(each.pid) for each in started))
+
+    router.registry_path.write_text("idle_tll: 1\n")
+    assert "idle_ttl" in cli(*run, "hi", status=1).stderr
+
+
+def test_a_conversation_in_a_real_terminal(router, program, tmp_path):
+    router.start(models=ECHO_MODELS)
+    tmux = [program("tmux"), "-f", os.devnull, "-L", f"mlx-swap-test-{os.getpid()}"]
+    command = shlex.join([MLX_SWAP, "run", "echo", "--url", router.url]) + "; echo ended $?; exec cat"
+    subprocess.run([*tmux, "new-session", "-d", "-x", "200", "-y", "50", command], env=clean_environment(), check=True)
+
+    def type_until(expected, *keys):
+        subprocess.run([*tmux, "send-keys", *keys], check=True)
+        wait_for(lambda: expected in subprocess.check_output([*tmux, "capture-pane", "-p"], text=True).rstrip()[-200:])
+        wait_for(lambda: subprocess.check_output([*tmux, "capture-pane", "-p"], text=True).rstrip()[-3:] in ">>>ed 0")
+
+    try:
+        type_until(">>>", "")
+        type_until('heard ["one"]', "one", "Enter")
+        type_until('"two"]', "twx", "BSpace", "o", "Enter")
+        type_until("oops\n>>>", "oops", "C-c")
+        type_until('heard ["a\\nb"]', "/clear", "Enter", '"""a', "Enter", 'b"""', "Enter")
+        type_until("ended 0", "C-d")
+    finally:
+        subprocess.run([*tmux, "kill-server"])
+
+
+@pytest.mark.slow
+def test_real_models_chat_hear_and_speak(router, cli, tmp_path):
+    router.start(models=models(router.folder))
+    url = ("--url", router.url)
+    assert "Paris" in cli("run", "chat", "What is the capital of France?", *url).stdout
+    assert cli("run", "whisper-1", CLIP, *url).stdout.lower().split()[:3] == CLIP_WORDS.split()[:3]
+    assert "nothing.wav" in cli("run", "whisper", "nothing.wav", *url, status=1).stderr
+    cli("run", "voice", "Hello.", "--output", tmp_path / "out.wav", *url)
+    with wave.open(str(tmp_path / "out.wav")) as audio:
+        assert audio.getnframes() / audio.getframerate() == pytest.approx(SOPRANO_SECONDS, abs=0.01)
+
+    cli("unload", "--all", *url)
+    assert "deleted 0 " not in cli("forget", "chat", *url).stdout
+    assert "deleted 0 " in cli("forget", *url).stdout
+
+
+def test_unload_all_ends_every_worker(router, cli):
+    router.start(models={name: router.standin(name) for name in "abc"})
+    pids = [router.ask(name).json()["pid"] for name in "ab"]
+    assert cli("unload", "--all", "--url", router.url).stdout.count("unloaded ") == 2
+    assert not any(map(is_running, pids))
+    assert cli("unload", "--all", "--url", router.url).stdout == "No model is loaded.\n"
+    cli("unload", status=2)
+    cli("unload", "a", "--all", status=2)
+
+
+@pytest.fixture
+def agents(tmp_path):
+    """Programs of the agents' names, which print what they were given."""
+    (folder := tmp_path / "agents").mkdir()
+    (home := tmp_path / "home").mkdir()
+    code = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(3)"
+    for name in ("claude", "codex"):
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n')
+        (folder / name).chmod(0o755)
+    yield {"PATH": str(folder), "HOME": str(home)}
+    assert not list(home.iterdir())
+
+
+def test_an_agent_gets_the_model_and_its_real_context_length_and_no_key_in_its_arguments(router, cli, agents):
+    router.start(models=models(router.folder), api_keys=["secret"], key="secret", spare_workers=0)
+    given = ("--model", "chat", "--url", router.url, "--api-key", "secret", "--", "-p", "hello there")
+    result = cli("launch", "claude", *given, env=agents, status=3)
+    arguments, variables = json.loads(result.stdout)
+    assert arguments[-2:] == ["-p", "hello there"] and "secret" not in str(arguments)
+    assert (variables["ANTHROPIC_BASE_URL"], variables["ANTHROPIC_AUTH_TOKEN"]) == (router.url, "secret")
+    assert (variables["CLAUDE_CODE_SUBAGENT_MODEL"], variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ("chat", "8192")
+    assert "8,192 tokens" in result.stderr
+
+    arguments, variables = json.loads(cli("launch", "codex", *given, env=agents, status=3).stdout)
+    assert {"model_context_window=8192", f'model_providers.mlx-swap.base_url="{router.url}/v1"'} <= set(arguments)
+    assert variables["MLX_SWAP_API_KEY"] == "secret" and "secret" not in str(arguments)
+    assert router.model("chat")["state"] == "unloaded"
+
+    assert "npm install" in cli("launch", "codex", *given, env={"PATH": "/nowhere"}, status=1).stderr
+    assert "needs a chat model" in cli("launch", "codex", "--model", "whisper", *given[2:], env=agents, status=1).stderr
+
+
+def test_an_agent_is_not_given_a_guess_at_the_context_length(router, cli, agents):
+    router.start(models={"a": router.standin("a")})
+    launch = ("launch", "codex", "--model", "a", "--url", router.url)
+    assert "--context-length" in cli(*launch, env=agents, status=1).stderr
+    assert "model_context_window=64000" in cli(*launch, "--context-length", 64_000, env=agents, status=3).stdout
