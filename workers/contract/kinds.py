@@ -45,8 +45,8 @@ KINDS = {
         extra="vlm",
         faster_in_float32=True,
     ),
-    "embedding": Kind("workers.vlm", ("/v1/embeddings",), max_concurrency=8, extra="vlm", faster_in_float32=True),
-    "rerank": Kind("workers.vlm", ("/v1/rerank",), max_concurrency=8, extra="vlm", faster_in_float32=True),
+    "embedding": Kind("workers.vectors", ("/v1/embeddings",), max_concurrency=8, extra="vlm", faster_in_float32=True),
+    "rerank": Kind("workers.vectors", ("/v1/rerank",), max_concurrency=8, extra="vlm", faster_in_float32=True),
 }
 
 # What the JSON body of a built-in model's route must have, not null. A request without it loads nothing.

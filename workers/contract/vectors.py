@@ -8,13 +8,12 @@ from typing import Any
 # and Dense modules that the checkpoint declares.
 ENCODERS = frozenset(
     {"bert", "mpnet", "xlm_roberta", "modernbert", "llama_bidirec"}
-    | {"qwen3", "qwen3_embedding", "gemma3_text", "gemma3_embedding"}
-    | {"lfm2", "lfm2_embedding", "ministral3", "ministral3_embedding"}
+    | {"qwen3", "qwen3_embedding", "lfm2", "lfm2_embedding", "ministral3", "ministral3_embedding"}
 )
-# These make their vectors themselves, and most take images too.
+# These make their vectors themselves, and some take images too.
 SELF_POOLING = frozenset(
     {"siglip", "embedding_gemma2", "qwen3_vl_embedding", "llama_nemotron_vl_embedding", "granite_embedding_vision"}
-    | {"mistral_contrastive", "lfm2_colbert", "colidefics3", "colqwen2_5"}
+    | {"mistral_contrastive", "lfm2_colbert", "colidefics3", "colqwen2_5", "gemma3_text", "gemma3_embedding"}
 )
 CLASSIFIERS = frozenset({"bert", "modernbert", "xlm_roberta"})
 ARCHITECTURES = {"embedding": ENCODERS | SELF_POOLING, "rerank": CLASSIFIERS | {"qwen3", "qwen3_vl"}}
@@ -33,6 +32,11 @@ def declared_modules(folder: Path) -> list[tuple[str, Path]]:
     return [(module["type"].rpartition(".")[2], folder / module["path"]) for module in modules]
 
 
+def makes_own_vectors(folder: Path, name: str) -> bool:
+    """LFM2 with a Dense module straight after the transformer is ColBERT, which gives a vector for each token."""
+    return name in SELF_POOLING or (name == "lfm2" and (folder / "1_Dense").exists())
+
+
 def why_not(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
     """Why this checkpoint can't run as this kind, or None if it can."""
     name = architecture(config)
@@ -42,18 +46,19 @@ def why_not(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
     if kind == "rerank":
         return _why_no_classifier(config) if name in CLASSIFIERS else None
     try:
-        modules = declared_modules(folder) if name in ENCODERS else []
+        modules = [] if makes_own_vectors(folder, name) else declared_modules(folder)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         return f"its modules.json can't be read: {error}."
+    is_pooled = False
     for module, path in modules:
         if module not in MODULES:
             return f"its modules.json names a {module} module, and the worker runs only {', '.join(MODULES)}."
-        if module in ("Pooling", "Dense") and not (path / "config.json").exists():
-            # MLX conversions keep modules.json and drop the folders. Their model's own class then does the work.
-            if not name.startswith("gemma3") and module == "Dense":
-                return f"its modules.json names the Dense module {path.name}, whose config.json is missing."
-        elif module == "Dense" and not (path / "model.safetensors").exists():
-            return f"its Dense module {path.name} has no model.safetensors."
+        # Some MLX conversions keep modules.json and drop the folders, which is harmless only for the pooling.
+        is_pooled = is_pooled or (module == "Pooling" and (path / "config.json").exists())
+        if module == "Dense" and not all((path / file).exists() for file in ("config.json", "model.safetensors")):
+            return f"its Dense module {path.name} needs a config.json and a model.safetensors."
+        if module == "Dense" and not is_pooled:
+            return f"its Dense module {path.name} follows no Pooling module."
     return None
 
 

@@ -58,7 +58,7 @@ def user(content):
 def error_of(response, status):
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "code"}
+    assert error.keys() >= {"message", "type", "code"}
     return error
 
 

@@ -37,7 +37,9 @@ DOCUMENTS = ["Glaciers have been shrinking since 1900.", "", "Sourdough needs a 
 
 # Copies of all-MiniLM-L6-v2 that declare something else.
 VARIANTS = {
-    "dense": {"dense": [(128, "torch.nn.modules.activation.Tanh", True), (64, "torch.nn.modules.linear.Identity", False)]},
+    "dense": {
+        "dense": [(128, "torch.nn.modules.activation.Tanh", True), (64, "torch.nn.modules.linear.Identity", False)]
+    },
     "cls": {"pooling": ["cls_token"]},
     "joined": {"pooling": ["max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]},
     "no-length": {"unlimited": True},
@@ -73,7 +75,10 @@ def variant(folder, *, pooling=("mean_tokens",), dense=(), unlimited=False):
     write("modules.json", listing)
     if unlimited:
         write("sentence_bert_config.json", {})
-        write("tokenizer_config.json", json.loads((source / "tokenizer_config.json").read_text()) | {"model_max_length": 1e30})
+        write(
+            "tokenizer_config.json",
+            json.loads((source / "tokenizer_config.json").read_text()) | {"model_max_length": 1e30},
+        )
     return folder
 
 

@@ -6,9 +6,11 @@ import httpx2
 import numpy as np
 import pytest
 from openai.types import CreateEmbeddingResponse
+from safetensors.numpy import save_file
 
 from tests.support.models import MINILM, RERANKER, snapshot
 from tests.workers.chat.clients import NAME, connect, error_of, goes_idle
+from tests.workers.vectors import cases
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["A kitten is asleep on the sofa, in the sun.", "Interest rates rose.", "The cat naps."]
@@ -29,6 +31,12 @@ def reranker(site):
 
 def embed(api, texts, **fields):
     return np.array([item.embedding for item in api.openai.embeddings.create(model=NAME, input=texts, **fields).data])
+
+
+def least_cosine(api, name):
+    ours, theirs = embed(api, cases.TEXTS), np.load(cases.RECORDED)[name]
+    np.testing.assert_allclose(np.linalg.norm(ours, axis=1), 1, atol=1e-5)
+    return ((ours * theirs).sum(axis=1) / np.linalg.norm(theirs, axis=1)).min()
 
 
 def test_embeddings_have_the_official_type(embedder):
@@ -56,7 +64,56 @@ def test_dimensions_shortens_a_vector_and_keeps_its_length_one(embedder):
 
 
 def test_a_text_is_cut_to_what_the_model_reads(embedder):
-    assert embedder.post(EMBEDDINGS, input="word " * 100_000).json()["usage"]["prompt_tokens"] == 512
+    assert embedder.post(EMBEDDINGS, input="word " * 100_000).json()["usage"]["prompt_tokens"] == 256
+
+
+def test_texts_that_differ_only_past_the_declared_length_get_the_same_vector(embedder):
+    first, second = embed(embedder, ["word " * 254 + ending * 50 for ending in ("cat ", "tax ")])
+    np.testing.assert_allclose(first, second, atol=1e-6)
+
+
+def test_text_after_a_long_blank_is_still_read(embedder):
+    np.testing.assert_allclose(embed(embedder, " " * 30_000 + "cat"), embed(embedder, "cat"), atol=1e-6)
+
+
+def test_without_truncate_a_text_that_would_be_cut_is_refused(embedder):
+    assert embedder.post(EMBEDDINGS, input="word " * 254, truncate=False).status_code == 200
+    error = error_of(embedder.post(EMBEDDINGS, input=["a", "word " * 255], truncate=False), 400)
+    assert (error["code"], error["message"][:7]) == ("context_length_exceeded", "Input 1")
+
+
+def test_minilm_gives_sentence_transformers_vectors(embedder):
+    assert least_cosine(embedder, MINILM) >= 0.9999
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("repo", cases.MODELS[1:])
+def test_other_real_models_give_sentence_transformers_vectors(repo):
+    with connect("embedding", snapshot(repo), float32=True) as api:
+        assert least_cosine(api, repo) >= 0.9999
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", cases.VARIANTS)
+def test_declared_pooling_dense_modules_and_length_hold_under_a_path_with_odd_characters(name, tmp_path):
+    with connect("embedding", cases.variant(tmp_path / "Disk [1]/mödel *?", **cases.VARIANTS[name])) as api:
+        assert least_cosine(api, name) >= 0.9999
+
+
+@pytest.mark.slow
+def test_the_length_option_replaces_the_declared_one_up_to_the_last_position():
+    with connect("embedding", snapshot(MINILM), options={"max_length": 9000}) as api:
+        assert api.post(EMBEDDINGS, input="word " * 1000).json()["usage"]["prompt_tokens"] == 512
+        # The copy that declares no length reads 512 tokens, as this model did when it was first served.
+        assert least_cosine(api, "no-length") >= 0.9999
+
+
+@pytest.mark.slow
+def test_numbers_that_are_not_finite_are_an_error(tmp_path):
+    folder = cases.variant(tmp_path / "model", **cases.VARIANTS["dense"])
+    save_file({"linear.weight": np.full((64, 128), np.nan, "float32")}, folder / "3_Dense/model.safetensors")
+    with connect("embedding", folder) as api:
+        assert "finite" in error_of(api.post(EMBEDDINGS, input="a"), 500)["message"]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +146,12 @@ def test_reranking_puts_the_relevant_document_first(reranker):
     scores = [result["relevance_score"] for result in answer["results"]]
     assert (answer["model"], answer["results"][0]["index"], len(scores)) == (NAME, 2, 3)
     assert scores == sorted(scores, reverse=True)
+
+
+def test_scores_are_sentence_transformers_own_for_long_and_empty_documents_too(reranker):
+    results = reranker.post(RERANK, query=cases.QUERY, documents=cases.DOCUMENTS).json()["results"]
+    scores = [result["relevance_score"] for result in sorted(results, key=lambda result: result["index"])]
+    np.testing.assert_allclose(scores, np.load(cases.RECORDED)[RERANKER], rtol=1e-3)
 
 
 def test_reranking_can_return_the_best_documents(reranker):
