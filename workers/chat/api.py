@@ -10,7 +10,7 @@ from workers.chat.reading import Delta, chat_deltas, text_deltas
 from workers.chat.request import ChatRequest, TextRequest, read_chat, read_text
 from workers.chat.upstream import Engine, Token
 from workers.payloads import event
-from workers.text.refusals import refuse_absurd_prompt
+from workers.text.old_refusals import refuse_absurd_prompt
 from workers.text.server import Answer, Call, Events
 
 # While a long prompt is read or a tool call is written, a comment keeps clients and proxies from timing out.

@@ -18,7 +18,7 @@ from workers.text.fields import (
     Temperature,
     refuse_unsupported,
 )
-from workers.text.refusals import unsupported
+from workers.text.old_refusals import unsupported
 
 _AS_VLM = "Set `kind: vlm` for this model in the registry."
 _REFUSED: Refusals = {

@@ -29,7 +29,7 @@ from workers.precision import widen
 from workers.text import checkpoint
 from workers.text.fields import read_options
 from workers.text.huggingface import govern_remote_code
-from workers.text.refusals import check_prompt_length, unsupported
+from workers.text.old_refusals import check_prompt_length, unsupported
 
 _PENALTY_PARTS = ("penalty", "context_size")
 

@@ -1,4 +1,27 @@
-"""What the `chat` and `vlm` workers share: their HTTP server, request fields and use of transformers.
+"""The `chat` and `vlm` workers: one chat API, over mlx-lm or mlx-vlm.
 
-The audio workers use its guard on a model's own code too.
+`request` checks a body, and `prompts` turns it into tokens and a grammar, on a thread of the request's own. The
+`engine` turns those into more tokens. `reader` tells their text, reasoning and calls apart, and `answers` shapes them.
 """
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from workers.contract.protocol import LoadSpec
+from workers.host import Host
+from workers.text import huggingface
+
+
+def warm(architecture: str | None, kind: str = "chat") -> Iterator[object]:
+    yield from huggingface.warm(architecture)
+    yield from import_module("workers.text.engine").warm(kind, architecture)
+    yield import_module("workers.text.api")
+    yield from import_module("workers.text.request").warm()
+    yield from import_module("workers.text.upstream").warm(kind)
+
+
+def serve(spec: LoadSpec, host: Host) -> None:
+    from workers.server import listen
+    from workers.text.api import TextApi
+
+    listen(TextApi(spec, host).routes, spec, host)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from workers.errors import ApiError
-from workers.text.refusals import describe, invalid, unsupported
+from workers.text.old_refusals import describe, invalid, unsupported
 
 DEFAULT_MAX_TOKENS = 4096
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from workers.text.markup import overlap
+
 
 class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
@@ -18,8 +20,7 @@ class StopScanner:
             start, self.matched = min(found)
             self._held = ""
             return text[:start]
-        undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        start = next(undecided, len(text))
+        start = len(text) - overlap(text, self._stops)
         self._held = text[start:]
         return text[:start]
 

@@ -15,7 +15,7 @@ from workers.errors import ApiError
 from workers.host import Host
 from workers.payloads import event
 from workers.text.fields import read_options
-from workers.text.refusals import invalid, unsupported
+from workers.text.old_refusals import invalid, unsupported
 from workers.text.server import Answer, Call, Events
 from workers.vlm import media, upstream
 from workers.vlm.request import VIDEO_PARTS, VlmOptions, prepare

@@ -19,7 +19,7 @@ from workers.text.fields import (
     refuse_unsupported,
     without_nulls,
 )
-from workers.text.refusals import unsupported
+from workers.text.old_refusals import unsupported
 from workers.vlm.media import MAX_IMAGE_PIXELS
 
 _HISTORY = "Send the whole conversation with each request."

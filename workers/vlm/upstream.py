@@ -26,7 +26,7 @@ from workers.host import Host
 from workers.precision import widen
 from workers.text import checkpoint
 from workers.text.huggingface import govern_remote_code
-from workers.text.refusals import check_prompt_length, refuse_absurd_prompt, unsupported
+from workers.text.old_refusals import check_prompt_length, refuse_absurd_prompt, unsupported
 from workers.vlm import media
 from workers.vlm.request import VlmOptions
 from workers.vlm.turn import CURRENT, Abandoned

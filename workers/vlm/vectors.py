@@ -22,7 +22,7 @@ from workers.errors import ApiError
 from workers.host import Host
 from workers.precision import widen
 from workers.text.fields import REFUSED, Fields, Options, Positive, Refusals, read_options, refuse_unsupported
-from workers.text.refusals import unsupported
+from workers.text.old_refusals import unsupported
 from workers.text.server import Answer, Call
 from workers.vlm import media, upstream
 
