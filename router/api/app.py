@@ -8,7 +8,7 @@ import logging
 
 from aiohttp import HttpVersion11, web
 
-from router.api import following, guards, models, operator, page
+from router.api import following, guards, models, operator, page, translate
 from router.api.forward import forward
 from router.api.service import Handler, Service
 from router.dialects.errors import error_body
@@ -35,6 +35,7 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     models.PREFIX: {"GET": models.get_model},
     "/v1/audio/models": {"GET": models.list_speech_models},
     "/v1/audio/voices": {"GET": models.list_speech_voices},
+    **translate.ROUTES,
     # Cohere's clients and llama-server's own have no /v1.
     **{path: {"POST": forward} for path in ("/rerank", "/v2/rerank", "/infill", "/completion", "/tokenize")},
 }

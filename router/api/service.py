@@ -7,6 +7,7 @@ from aiohttp import web
 
 from router.api.metrics import Metrics
 from router.api.snapshots import Snapshots
+from router.api.translate_store import ResponseStore
 from router.pool.pool import Pool
 from router.proxy.body import Spool
 from router.proxy.switchboard import Switchboard
@@ -19,6 +20,7 @@ class Service:
     reloader: Reloader
     metrics: Metrics
     spool: Spool = field(default_factory=Spool)
+    responses: ResponseStore = field(default_factory=ResponseStore)
     forwarding: int = 0  # HTTP requests between their first byte and their answer's last
     closing: bool = False
     switchboard: Switchboard = field(init=False)

@@ -66,8 +66,7 @@ class ResponseStore:
             start = stored.start % self._ring_bytes
             for position in range(start, start + stored.size_bytes, BLOCK_BYTES):
                 length = min(BLOCK_BYTES, start + stored.size_bytes - position)
-                if into.append(await asyncio.to_thread(os.pread, self._file.fileno(), length, position)):
-                    await into.flush()
+                await into.fill(await asyncio.to_thread(os.pread, self._file.fileno(), length, position))
 
     def _make_room(self, size_bytes: int) -> int:
         left_bytes = self._ring_bytes - self._end % self._ring_bytes

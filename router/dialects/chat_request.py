@@ -75,8 +75,7 @@ class Conversation:
             reply[name] = f"{reply[name]}\n{text}" if reply.get(name) else text
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._reply().setdefault("tool_calls", []).append(call)
+        self._reply().setdefault("tool_calls", []).append(function_call(call_id, name, arguments))
 
     def result(self, call_id: str, parts: list[Json], name: str | None = None) -> None:
         message = {"role": "tool", "tool_call_id": call_id, "name": name, "content": join_text(parts)}
@@ -121,6 +120,10 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     return {"type": "function", "function": without_nulls(function)}
 
 
+def function_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def named_choice(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
@@ -142,6 +145,7 @@ def common_fields(request: JsonObject) -> Json:
     for name in ("n", "best_of"):
         if request.fields.get(name) not in (None, 1):
             raise request.unsupported(name, "Use /v1/chat/completions, or send one request for each answer.")
+    limit_name = "max_completion_tokens" if request.fields.get("max_tokens") is None else "max_tokens"
     fields: Json = {name: request.number(name, *bounds) for name, bounds in _NUMBERS.items()}
     fields |= {name: request.integer(name, 0) for name in _COUNTS}
     fields |= {name: request.get(name, dict) for name in ("logit_bias", "chat_template_kwargs", "response_format")}
@@ -150,10 +154,10 @@ def common_fields(request: JsonObject) -> Json:
         "seed": request.integer("seed", -(2**63), 2**64 - 1),
         "stop": request.strings("stop"),
         "reasoning_effort": request.get("reasoning_effort", str),
-        "max_tokens": request.integer("max_completion_tokens", NO_LIMIT) or request.integer("max_tokens", NO_LIMIT),
+        "max_tokens": request.integer(limit_name, NO_LIMIT),
     }
     if fields["max_tokens"] == 0:
-        raise request.invalid("max_tokens", "must be at least 1")
+        raise request.invalid(limit_name, "must be at least 1")
     set_thinking(fields, request.get("enable_thinking", bool))
     return without_nulls(fields)
 

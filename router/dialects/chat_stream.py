@@ -58,6 +58,7 @@ class Overflow(ApiError):
     def __init__(self, message: str, prompt_tokens: Any, context_length: Any) -> None:
         counts = f": {prompt_tokens} tokens > {context_length} maximum" if prompt_tokens and context_length else ""
         super().__init__(400, OVERFLOW, f"prompt is too long{counts}. It exceeds the context window. {message}")
+        self.prompt_tokens = prompt_tokens if isinstance(prompt_tokens, int) else None
 
 
 @dataclass(slots=True)

@@ -24,12 +24,14 @@ class Writer(ABC):
     """One answer. A stream is `begin`, then `add` for each piece, up to the ending or a `fail`."""
 
     content_type = "text/event-stream"
+    waited_ns = 0  # for room and for the model's load, once that is known
 
     @abstractmethod
     def begin(self) -> list[Json]: ...
 
-    @abstractmethod
-    def add(self, piece: Piece) -> list[Json]: ...
+    def add(self, piece: Piece) -> list[Json]:
+        """The events for a piece of the model's answer."""
+        return []
 
     @abstractmethod
     def sign_of_life(self) -> list[Json]:

@@ -136,7 +136,7 @@ def _tools(request: JsonObject) -> Json:
         )
         for tool in request.children("tools")
         # The others are Anthropic's own, such as web search, and come with no schema to show the model.
-        if tool.get("type", str) in (None, "custom") or tool.get("input_schema", dict)
+        if tool.get("type", str) in (None, "custom") or "input_schema" in tool.fields
     ]
     wanted = request.child("tool_choice")
     kind = wanted.word("type", (*_CHOICES, "tool"), default="auto")

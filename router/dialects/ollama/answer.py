@@ -11,16 +11,22 @@ from router.dialects.ollama.request import OllamaPlan
 from router.dialects.writer import Stamp, Writer
 from router.errors import ApiError
 
-LINES_TYPE = "application/x-ndjson"
-
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-class OllamaWriter(Writer):
-    content_type = LINES_TYPE
+class LinesWriter(Writer):
+    content_type = "application/x-ndjson"
 
+    def fail(self, error: ApiError) -> list[Json]:
+        return [ollama_error(error)]
+
+    def encode(self, events: list[Json]) -> bytes:
+        return b"".join(dump(event) + b"\n" for event in events)
+
+
+class OllamaWriter(LinesWriter):
     def __init__(self, plan: OllamaPlan, stamp: Stamp) -> None:
         self._plan, self._clock_ns = plan, stamp.clock_ns
         self._head = {"model": plan.model, "created_at": timestamp(stamp.created_at)}
@@ -31,7 +37,6 @@ class OllamaWriter(Writer):
         self._outcome: Json = {}
         self._began_ns = self._clock_ns()
         self._first_piece_ns: int | None = None
-        self.waited_ns = 0  # for the model's load and for room in it
 
     def begin(self) -> list[Json]:
         return []
@@ -58,18 +63,12 @@ class OllamaWriter(Writer):
     def sign_of_life(self) -> list[Json]:
         return [self._line()]  # a blank line would break the Python client
 
-    def fail(self, error: ApiError) -> list[Json]:
-        return [ollama_error(error)]
-
     def whole(self) -> Json:
         return self._line("".join(self._texts), "".join(self._thoughts), self._calls, self._logprobs) | self._outcome
 
     def without_text(self, reason: str) -> Json:
         """The answer to a request that only loads or unloads."""
         return self._line() | {"done": True, "done_reason": reason}
-
-    def encode(self, events: list[Json]) -> bytes:
-        return b"".join(dump(event) + b"\n" for event in events)
 
     def _line(
         self, text: str = "", thinking: str = "", calls: list[Json] | None = None, logprobs: list[Json] | None = None

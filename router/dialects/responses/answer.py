@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from router.dialects.chat_request import Conversation
+from router.dialects.chat_request import function_call
 from router.dialects.chat_stream import OVERFLOW, Ending, Piece, Text, Thought, TokenCounts, ToolCall
 from router.dialects.documents import Json, dump
 from router.dialects.responses.request import ResponsesPlan
@@ -29,7 +29,8 @@ class ResponsesWriter(Writer):
         self._items: list[Json] = []  # the finished ones
         self._open_kind: str | None = None  # `message` or `reasoning`
         self._open_texts: list[str] = []
-        self._reply = Conversation()
+        self._said: dict[str, list[str]] = {"message": [], "reasoning": []}
+        self._calls: list[Json] = []
         self._outcome: Json = {"status": "in_progress"}
         self._sequence_number = -1
 
@@ -73,8 +74,9 @@ class ResponsesWriter(Writer):
 
     def reply(self) -> bytes:
         """The answer as a chat message, for a later request to carry on from."""
-        self._reply.extend_reply("content", "")
-        return dump(self._reply.messages[0])
+        message = {"role": "assistant", "content": "".join(self._said["message"])}
+        extras = {"reasoning_content": "".join(self._said["reasoning"]), "tool_calls": self._calls}
+        return dump(message | {name: value for name, value in extras.items() if value})
 
     def _write(self, kind: str, text: str) -> list[Json]:
         events = []
@@ -84,13 +86,13 @@ class ResponsesWriter(Writer):
             events.append(self._item_event("added", self._text_item([], "in_progress")))
             events.append(self._part_event("part", "added", part=self._part("")))
         self._open_texts.append(text)
+        self._said[kind].append(text)
         return [*events, self._part_event("text", "delta", delta=text)]
 
     def _close_item(self, status: str = "completed") -> list[Json]:
         if self._open_kind is None:
             return []
         text = "".join(self._open_texts)
-        self._reply.extend_reply("content" if self._open_kind == "message" else "reasoning_content", text)
         events = [
             self._part_event("text", "done", text=text),
             self._part_event("part", "done", part=self._part(text)),
@@ -120,8 +122,8 @@ class ResponsesWriter(Writer):
         return self._event(f"output_text.{step}", content_index=0, logprobs=[], **fields)
 
     def _call(self, call: ToolCall) -> list[Json]:
-        self._reply.call(call.id, call.name, call.arguments)
-        item = call_item(call, self._plan.tools)
+        self._calls.append(function_call(call.id, call.name, call.arguments))
+        item = call_item(call, self._plan.offered)
         item |= {"id": self._item_id(item["type"]), "status": "completed"}
         begun = item | {"status": "in_progress"}
         if item["type"] not in _CALL_EVENTS:

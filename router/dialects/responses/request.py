@@ -26,7 +26,7 @@ _TEXT_PARTS = ("input_text", "output_text", "text")
 class ResponsesPlan(Plan):
     settings_echo: bytes = b"{}"
     texts_echo: bytes = b"{}"
-    tools: dict[str, tools.OfferedTool] = field(default_factory=dict)
+    offered: dict[str, tools.OfferedTool] = field(default_factory=dict)
     store: bool = True
     previous_id: str | None = None  # the stored conversation that goes before this one
     has_instructions: bool = False
@@ -56,7 +56,7 @@ def translate(document: Json, destination: Destination) -> tuple[bytes, Response
         bool(request.get("stream", bool)),
         settings_echo=_echo(request, _ECHOED_SETTINGS),
         texts_echo=_echo(request, _ECHOED_TEXTS),
-        tools={name: tool for name, tool in offered.items() if tool != tools.OfferedTool("function", name)},
+        offered={name: tool for name, tool in offered.items() if tool != tools.OfferedTool("function", name)},
         store=request.get("store", bool) is not False,
         previous_id=None if is_compacted else request.get("previous_response_id", str) or None,
         has_instructions=bool(instructions),

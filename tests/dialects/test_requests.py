@@ -1,0 +1,231 @@
+"""From each dialect's request to a chat request, with no I/O."""
+
+import copy
+import json
+import random
+from functools import partial
+
+import pytest
+
+from router.dialects.chat_request import Destination
+from router.dialects.messages.request import translate as from_messages
+from router.dialects.ollama import embeddings
+from router.dialects.ollama.request import translate_chat as from_ollama
+from router.dialects.ollama.request import translate_generate as from_generate
+from router.dialects.responses import compaction
+from router.dialects.responses.request import CLOSING
+from router.dialects.responses.request import translate as from_responses
+from router.errors import ApiError
+from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, WEATHER, user
+
+SCHEMA = WEATHER["parameters"]
+URL = "data:image/png;base64,iVBO"
+IMAGE = {"type": "image_url", "image_url": {"url": URL}}
+CALL = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Paris"}'}}
+# One conversation, as chat completions and as each dialect's clients write it.
+AS_CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": [IMAGE, {"type": "text", "text": "Weather?"}]},
+    {"role": "assistant", "content": "Let me see.", "reasoning_content": "Hmm", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c1", "content": "Sunny"},
+    {"role": "user", "content": [IMAGE]},
+    {"role": "system", "content": "It is late."},
+    {"role": "user", "content": "One\nTwo"},
+]
+INPUT_IMAGE = {"type": "input_image", "image_url": URL, "detail": "auto"}
+AS_RESPONSES = {
+    "instructions": "Be brief.",
+    "input": [
+        {"type": "message", "role": "user", "content": [INPUT_IMAGE, {"type": "input_text", "text": "Weather?"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hmm"}], "encrypted_content": None},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Let me see."}]},
+        {"type": "web_search_call", "status": "completed"},
+        {"type": "function_call", "call_id": "c1", **CALL["function"]},
+        {
+            "type": "function_call_output",
+            "call_id": "c1",
+            "output": [{"type": "input_text", "text": "Sunny"}, INPUT_IMAGE],
+        },
+        {"role": "developer", "content": "It is late."},
+        *user("One"),
+        *user("Two"),
+    ],
+    "tools": [*RESPONSES.tools, {"type": "web_search"}],
+    "tool_choice": {"type": "function", "name": "weather"},
+    "text": {"format": {"type": "json_schema", "name": "answer", "schema": SCHEMA}, "verbosity": "low"},
+    "reasoning": {"effort": "high", "summary": "auto"},
+    "max_output_tokens": 50,
+    "temperature": 0.5,
+    "include": ["reasoning.encrypted_content"],
+    "context_management": [{"type": "compaction", "compact_threshold": 1000}],
+}
+BLOCK_IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBO"}}
+AS_MESSAGES = {
+    "system": [
+        {"type": "text", "text": "x-anthropic-billing-header: cc_version=2.1; cch=a1b2;"},
+        {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}},
+    ],
+    "messages": [
+        *user([BLOCK_IMAGE, {"type": "text", "text": "Weather?"}]),
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Hmm", "signature": ""},
+                {"type": "redacted_thinking", "data": "x"},
+                {"type": "text", "text": "Let me see."},
+                {"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Paris"}},
+            ],
+        },
+        *user(
+            [{"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "text", "text": "Sunny"}, BLOCK_IMAGE]}]
+        ),
+        {"role": "system", "content": "It is late."},
+        *user([{"type": "document", "source": {"type": "text", "data": "One"}}, {"type": "text", "text": "Two"}]),
+    ],
+    "tools": [*MESSAGES.tools, {"type": "web_search_20250305", "name": "web_search"}],
+    "tool_choice": {"type": "tool", "name": "weather"},
+    "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}, "effort": "high"},
+    "thinking": {"type": "adaptive"},
+    "context_management": {"edits": [{"type": "clear_thinking_20251015"}]},
+    "max_tokens": 50,
+    "temperature": 0.5,
+}
+AS_OLLAMA = {
+    "messages": [
+        AS_CHAT[0],
+        {"role": "user", "content": "Weather?", "images": ["iVBO"]},
+        {
+            "role": "assistant",
+            "content": "Let me see.",
+            "thinking": "Hmm",
+            "tool_calls": [{"id": "c1", "function": {"name": "weather", "arguments": {"city": "Paris"}}}],
+        },
+        {"role": "tool", "content": "Sunny", "images": ["iVBO"]},
+        AS_CHAT[5],
+        *user("One"),
+        *user("Two"),
+    ],
+    "tools": OLLAMA.tools,
+    "format": SCHEMA,
+    "think": "high",
+    "options": {"num_predict": 50, "temperature": 0.5, "num_ctx": 8192, "seed": -1},
+}
+FULL = {
+    "responses": (from_responses, AS_RESPONSES),
+    "messages": (from_messages, AS_MESSAGES),
+    "ollama": (from_ollama, AS_OLLAMA),
+}
+
+
+def chat(translate, document, **destination):
+    return json.loads(translate(copy.deepcopy(document), Destination("m", **destination))[0])
+
+
+def test_the_same_conversation_in_any_dialect_is_the_same_chat_request(protocol):
+    request = chat(*FULL[protocol.name])
+    assert [{name: value for name, value in each.items() if name != "name"} for each in request["messages"]] == AS_CHAT
+    assert request["tools"] == OLLAMA.tools and request["response_format"]["json_schema"]["schema"] == SCHEMA
+    assert (request["max_tokens"], request["temperature"], request["reasoning_effort"]) == (50, 0.5, "high")
+    named = {"type": "function", "function": {"name": "weather"}}
+    assert request["tool_choice"] == ("auto" if protocol is OLLAMA else named) and "seed" not in request
+
+
+def places_in(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places_in(value[key])
+
+
+OTHERS = {
+    "generate": (from_generate, {"prompt": "a", "system": "b", "images": ["iVBO"], "options": {"stop": ["c"]}}),
+    "embed": (partial(embeddings.translate, is_old_form=False), {"input": ["a"], "dimensions": 2, "truncate": True}),
+}
+ODD_VALUES = [None, True, -1, 1.5, 10**30, float("nan"), "", "x", "\ud83d", [], [None], ["x"], {}, {"type": []}, [{}]]
+
+
+@pytest.mark.parametrize("name", FULL | OTHERS)
+def test_a_request_with_any_value_changed_is_translated_or_gets_400(name):
+    translate, original = (FULL | OTHERS)[name]
+    refused = 0
+    for seed in range(1500):
+        dice, document = random.Random(seed), json.loads(json.dumps(original))
+        for holder, key in dice.sample(list(places_in(document)), dice.randint(1, 2)):
+            holder[key] = dice.choice(ODD_VALUES)
+        try:
+            assert isinstance(json.loads(translate(document, Destination("m"))[0] or "{}"), dict)
+        except ApiError as error:
+            assert error.status == 400 and error.message.startswith("`"), seed
+            refused += 1
+    assert 300 < refused < 1500
+
+
+def test_an_error_names_the_place():
+    with pytest.raises(ApiError, match=r"`messages\[0\].content\[1\].text` must be a string"):
+        chat(from_messages, {"messages": user([BLOCK_IMAGE, {"type": "text", "text": 3}])})
+
+
+def test_half_an_emoji_becomes_a_replacement_character(protocol):
+    assert chat(FULL[protocol.name][0], protocol.body("a\ud83d"))["messages"] == user("a\ufffd")
+
+
+def test_an_answer_has_no_limit_unless_the_client_or_the_entry_sets_one(protocol):
+    translate = partial(chat, FULL[protocol.name][0])
+    assert translate(protocol.body("a"))["max_tokens"] == -1
+    assert translate(protocol.body("a"), defaults={"max_tokens": 9})["max_tokens"] == 9
+    assert translate(protocol.body("a", 5), defaults={"max_tokens": 9})["max_tokens"] == 5
+    assert translate(protocol.body("a", 5), defaults={"max_completion_tokens": 9})["max_completion_tokens"] == 5
+    assert "max_tokens" not in translate(protocol.body("a"), has_token_limit=True)
+    assert "max_tokens" not in translate(protocol.body("a"), builtin=False)
+
+
+def test_chats_own_sampling_fields_and_an_aliass_defaults_are_honoured():
+    extras = {"top_k": 5, "min_p": 0.1, "seed": 7, "logit_bias": {"3": 1}, "repetition_penalty": 1.1, "stop": ["x"]}
+    request = chat(from_responses, {"input": "a", **extras}, defaults={"instructions": "Rhyme."})
+    assert extras.items() <= request.items() and request["messages"][0]["content"] == "Rhyme."
+
+
+@pytest.mark.parametrize("translate", [from_messages, from_ollama])
+def test_a_last_message_from_the_assistant_is_continued(translate):
+    assert chat(translate, {"messages": [*user("a"), {"role": "assistant", "content": "{"}]})["continue_final_message"]
+
+
+@pytest.mark.parametrize(
+    ("thinking", "enabled", "budget"),
+    [(None, False, None), ({"type": "disabled"}, False, None), ({"type": "enabled", "budget_tokens": 9}, True, 9)],
+)
+def test_a_model_thinks_in_messages_only_when_asked(thinking, enabled, budget):
+    request = chat(from_messages, {"messages": user("a"), "thinking": thinking})
+    assert (request["chat_template_kwargs"], request.get("thinking_budget")) == ({"enable_thinking": enabled}, budget)
+
+
+def test_ollamas_tool_results_are_paired_by_name_or_else_by_order():
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "abc"]
+    results = [{"role": "tool", "content": "", "tool_name": name} for name in ("b", None, None)]
+    reply, *answers = chat(from_ollama, {"messages": [{"role": "assistant", "tool_calls": calls}, *results]})[
+        "messages"
+    ]
+    names = {call["id"]: call["function"]["name"] for call in reply["tool_calls"]}
+    assert [names[answer["tool_call_id"]] for answer in answers] == ["b", "a", "c"]
+
+
+def test_ollamas_raw_prompts_and_suffixes_go_to_completions():
+    options = {"repeat_penalty": 1.2, "repeat_last_n": 64}
+    body, plan = from_generate({"prompt": "def f(", "suffix": "):", "options": options}, Destination("m"))
+    expected = {"prompt": "def f(", "suffix": "):", "repetition_penalty": 1.2, "repetition_context_size": 64}
+    assert plan.path == "/v1/completions" and expected.items() <= json.loads(body).items()
+
+
+def test_allowed_tools_narrow_what_the_model_is_shown():
+    tools = [{"type": "function", "name": name} for name in "ab"]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
+    request = chat(from_responses, {"input": "a", "tools": tools, "tool_choice": choice})
+    assert ([tool["function"]["name"] for tool in request["tools"]], request["tool_choice"]) == (["b"], "required")
+
+
+def test_compaction_keeps_the_latest_calls_with_their_results_and_its_item_restores_them():
+    request = {"model": "m", "messages": AS_CHAT[:4]}
+    body, start = compaction.compacted(request, "So far.", has_instructions=True)
+    system, summary, *latest = json.loads(body)["messages"]
+    assert (system, latest) == (AS_CHAT[0], AS_CHAT[2:4]) and summary["content"].endswith("So far.")
+    item = {"type": "compaction", "encrypted_content": compaction.item_content(body[start : -len(CLOSING)])}
+    assert chat(from_responses, {"input": [*user("gone"), item]})["messages"] == [summary, *latest]
