@@ -93,6 +93,11 @@ class Allowance:
             is_granted = self._asked_bytes + self._holds_bytes <= self._charge_bytes
             self._changed.wait(min(seconds, 0.001) if is_granted else seconds)
 
+    def await_answer(self, seconds: float) -> None:
+        """Until the router has seen the latest question, or `seconds` at most."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._answered_serial >= self._serial, seconds)
+
     @contextmanager
     def hold(self, extra_bytes: float, cancelled: Callable[[], bool] = lambda: False) -> Iterator[None]:
         """Wait until the charge covers this much more. Raises NeverFits, HandedBack or Abandoned."""

@@ -31,7 +31,7 @@ class Host:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._send_lock = threading.Lock()
-        self._progress_at = 0.0
+        self.progress_at = 0.0
         self._on_stop: list[Callable[[], object]] = []
         self.stopping = threading.Event()
         self.memory = Allowance(self.send, self.progress)
@@ -60,8 +60,8 @@ class Host:
     def progress(self) -> None:
         """Hold off the router's stall clock. Cheap enough to call for every token."""
         now = time.monotonic()
-        if now - self._progress_at >= PROGRESS_INTERVAL_SECONDS:
-            self._progress_at = now
+        if now - self.progress_at >= PROGRESS_INTERVAL_SECONDS:
+            self.progress_at = now
             # Inference doesn't wait for a router that is slow to read: the next report will do.
             with contextlib.suppress(OSError, ValueError):
                 if is_ready(self._control, select.POLLOUT):

@@ -80,7 +80,7 @@ class Guide(Protocol):
     """Limits one answer's tokens. It is called on the inference thread, and what it raises fails that answer alone."""
 
     def allowed(self) -> Any:
-        """The next token's choices as llguidance packs them, a numpy array of 32 tokens to an int32. None allows all."""
+        """The next token's choices as llguidance packs them: a numpy array, 32 to an int32. None allows all."""
 
     def advance(self, token: int) -> None:
         """Take in the token that was chosen. It isn't called for one that ends the answer."""

@@ -1,0 +1,90 @@
+"""What the engine does to a model's cache, which is a list of the backend's own objects, one for each layer.
+
+Both backends' classes have the same undocumented methods, which a contract test pins. Whatever copies a cache does so
+one layer at a time, so that there are never two whole copies.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_map
+
+Layers = list[Any]
+
+# The backends' caches make room for this many tokens at a time.
+GROWTH_TOKENS = 256
+
+
+def arrays(value: object) -> list[Any]:
+    """Every array that a cache, a layer or a list of them holds."""
+    found, seen, unvisited = [], set(), [value]
+    while unvisited:
+        if id(item := unvisited.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, mx.array):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            unvisited.extend(reversed(item))
+        elif type(item) is dict:
+            unvisited.extend(item.values())
+        elif hasattr(item, "__dict__") and not callable(item):
+            unvisited.extend(vars(item).values())
+    return found
+
+
+def size_bytes(value: object) -> int:
+    return sum(array.nbytes for array in arrays(value))
+
+
+def evaluate(value: object) -> None:
+    mx.eval(arrays(value))
+
+
+def parts(layers: Iterable[Any]) -> Iterator[Any]:
+    """A hybrid model's layer is a list of caches of different sorts."""
+    for layer in layers:
+        if hasattr(layer, "caches"):
+            yield from parts(layer.caches)
+        else:
+            yield layer
+
+
+def layout(layers: Layers) -> tuple[type, ...] | None:
+    """Caches with the same layout can share a batch, and those with None can't share any."""
+    classes = tuple(type(part) for part in parts(layers))
+    # A `merge` that is only inherited would drop whatever the subclass adds.
+    return classes if all("merge" in vars(each) for each in classes) else None
+
+
+def can_cut(layers: Layers, after_tokens: int = 0) -> bool:
+    """Whether it can be taken back to any shorter prompt, once it has read `after_tokens` more."""
+    return all(
+        hasattr(part, "is_trimmable")
+        and part.is_trimmable()
+        and not getattr(part, "start_position", 0)
+        and (getattr(part, "max_size", None) is None or part.offset + after_tokens < part.max_size)
+        for part in parts(layers)
+    )
+
+
+def cut(layer: Any, tokens: int) -> Any:
+    """Take this many tokens off the end, in place."""
+    if tokens:
+        layer.trim(tokens)
+    for part in parts([layer]):
+        if type(part).__name__ in ("KVCache", "QuantizedKVCache") and part.keys is not None:
+            # `trim` only moves a mark. The next token would copy all that lies beyond it too.
+            part.keys, part.values = tree_map(lambda x, end=part.offset: x[:, :, :end], (part.keys, part.values))
+    return layer
+
+
+def detach(layer: Any) -> Any:
+    """Give each array a buffer of its own size. A slice would keep all of what it was cut from alive."""
+    for part in parts([layer]):
+        for name, value in vars(part).items():
+            if isinstance(value, mx.array | list | tuple):
+                vars(part)[name] = tree_map(lambda x: mx.contiguous(x) if isinstance(x, mx.array) else x, value)
+    evaluate(layer)
+    return layer

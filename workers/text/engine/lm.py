@@ -1,0 +1,134 @@
+"""Models that mlx-lm runs. It loads them and supplies their caches; its server and its generation loops aren't used."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import utils
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+from transformers import AutoTokenizer
+
+from workers.contract.protocol import LoadSpec
+from workers.precision import widen
+from workers.text.engine import caches
+from workers.text.engine.backend import Backend
+from workers.text.engine.interface import EngineSettings
+from workers.text.engine.ticket import Ticket
+
+
+def import_architecture(architecture: str) -> None:
+    with suppress(ValueError):  # the load will say that it is unknown, unless the model brings its own code
+        utils._get_classes({"model_type": architecture})
+
+
+def load(spec: LoadSpec, settings: EngineSettings) -> Backend:
+    return LmBackend(spec, settings)
+
+
+class LmBackend(Backend):
+    """With a draft model, a cache has that model's layers after the main one's."""
+
+    def __init__(self, spec: LoadSpec, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self._model, config = _load_lazily(spec, spec.path, settings.adapter_path)
+        self._draft = _load_lazily(spec, settings.draft_model)[0] if settings.draft_model else None
+        models = [model for model in (self._model, self._draft) if model is not None]
+        # The tokenizer takes as long as a small model's weights, which need no Python.
+        with ThreadPoolExecutor(1) as thread:
+            tokenizer = thread.submit(
+                AutoTokenizer.from_pretrained, spec.path, trust_remote_code=spec.trust_remote_code
+            )
+            mx.eval([model.parameters() for model in models])
+        self.tokenizer = tokenizer.result()
+        for model in models if spec.float32 else ():
+            widen(model)  # what isn't a parameter
+        # Some architectures name a template or a tool format for the checkpoints that don't.
+        defaults = utils._tokenizer_defaults(Path(spec.path)) or {}
+        self.tokenizer.init_kwargs = {**defaults, **self.tokenizer.init_kwargs}
+        ends = config.get("eos_token_id")
+        ends = defaults.get("eos_token_ids") if ends is None else ends
+        ends = [*(ends if isinstance(ends, list | tuple | set) else [ends]), self.tokenizer.eos_token_id]
+        self.end_tokens = frozenset(token for token in ends if token is not None)
+        self._depth = len(make_prompt_cache(self._model))
+        self.reads_together = self._draft is None
+        if self._draft is not None and not caches.can_cut(self.new_cache()):
+            raise ValueError("draft_model can't be used where either model is recurrent. Leave the option out.")
+
+    def new_cache(self) -> caches.Layers:
+        return [*make_prompt_cache(self._model), *(make_prompt_cache(self._draft) if self._draft else ())]
+
+    def quantize(self, layers: caches.Layers) -> None:
+        for index, layer in enumerate(layers):
+            if type(layer) is KVCache:
+                layers[index] = layer.to_quantized(self.kv_group_size, int(self.settings.kv_bits or 8))
+
+    def trace(self, layers: caches.Layers) -> Any:
+        return self._forward(mx.zeros((1, 2), mx.int32), layers)
+
+    def next_stop(self, ticket: Ticket, wanted: int) -> int:
+        # mlx-lm computes logits for all of a step's tokens or for none, so the last token is left to the batch.
+        return max(ticket.position, min(wanted, len(ticket.tokens) - 1))
+
+    def read(self, tickets: Sequence[Ticket], stops: Sequence[int]) -> None:
+        rows = [ticket.tokens[ticket.position : stop] for ticket, stop in zip(tickets, stops, strict=True)]
+        if len(rows) == 1:
+            self._forward(mx.array(rows), tickets[0].layers)
+            return
+        lengths = [len(row) for row in rows]
+        padding = [max(lengths) - length for length in lengths]
+        layers = [each[0].merge(each) for each in zip(*(ticket.layers for ticket in tickets), strict=True)]
+        for layer in layers if any(padding) else ():
+            layer.prepare(lengths=lengths, right_padding=padding)
+        self._forward(mx.array([row + [0] * count for row, count in zip(rows, padding, strict=True)]), layers)
+        caches.evaluate(layers)
+        while layers:
+            layer = layers.pop()
+            layer.finalize()
+            for row, ticket in enumerate(tickets):
+                ticket.layers[len(layers)] = caches.detach(layer.extract(row))
+
+    def decode(self, inputs: Any, layers: caches.Layers, tickets: Sequence[Ticket]) -> Any:
+        return self._forward(inputs, layers)
+
+    def drafted_tokens(self, ticket: Ticket) -> int:
+        asked = ticket.order.num_draft_tokens
+        return 0 if self._draft is None else self.settings.num_draft_tokens if asked is None else asked
+
+    def speculate(self, ticket: Ticket) -> bool:
+        """The main model chooses every token as it would alone. A right guess only spares it a step."""
+        count = int(min(self.drafted_tokens(ticket), ticket.most_tokens - len(ticket.tokens) - 1))
+        if self._draft is None or count < 1 or not caches.can_cut(ticket.layers, count + 1):
+            return False
+        guesses = [mx.array([ticket.tokens[-1:]])]
+        for _ in range(count + 1):  # the last only keeps the draft's cache level with the other
+            guesses.append(mx.argmax(self._draft(guesses[-1], cache=ticket.layers[self._depth :]), axis=-1))
+        inputs = mx.concatenate([guess.astype(mx.int32) for guess in guesses[:-1]], axis=1)
+        logits = self._model(inputs, cache=ticket.layers[: self._depth])[0]
+        kept = 0
+        for token, row in zip(inputs[0].tolist(), logits, strict=True):
+            if ticket.is_over or token != ticket.tokens[-1]:
+                break
+            kept += 1
+            ticket.take(ticket.pick(row))
+        ticket.position += kept
+        for layer in ticket.layers:
+            layer.trim(count + 1 - kept)
+        return True
+
+    def _forward(self, inputs: Any, layers: caches.Layers) -> Any:
+        if self._draft is not None:
+            self._draft(inputs, cache=layers[self._depth :])
+        return self._model(inputs, cache=layers[: self._depth])
+
+
+def _load_lazily(spec: LoadSpec, folder: str, adapter_path: str | None = None) -> tuple[Any, dict[str, Any]]:
+    model, config = utils.load_model(Path(folder), lazy=True, trust_remote_code=spec.trust_remote_code)
+    if adapter_path is not None:
+        model = utils.load_adapters(model, adapter_path)
+        model.eval()
+    if spec.float32:
+        model.set_dtype(mx.float32, lambda dtype: dtype in (mx.float16, mx.bfloat16))
+    return model, config

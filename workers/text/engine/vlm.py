@@ -1,0 +1,246 @@
+"""Models that mlx-vlm runs. It loads them and supplies their caches; its server and its batching aren't used.
+
+The calls follow its own `PromptProcessingBatch` and `GenerationBatch`, and use some of its private helpers. A contract
+test compares the answers with those of its `generate_step`.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import mlx.core as mx
+from mlx_vlm import utils
+from mlx_vlm.generate import ar, common, dispatch
+from mlx_vlm.generate.diffusion import is_diffusion_model
+from mlx_vlm.kv_quant import kv_bits_for_model
+from mlx_vlm.models.cache import KVCache, make_prompt_cache
+from mlx_vlm.vision_cache import VisionFeatureCache, processed_image_key
+
+from workers.contract.protocol import LoadSpec
+from workers.precision import widen
+from workers.text.engine import caches
+from workers.text.engine.backend import Backend
+from workers.text.engine.interface import EngineSettings, Media, Prompt
+from workers.text.engine.keys import PromptKey
+from workers.text.engine.ticket import Ticket
+from workers.text.engine.vlm_drafting import Drafter, Drafting
+from workers.text.engine.vlm_media import Preparer
+
+# Models that give images their own positions keep those of the latest prompt in these attributes.
+_POSITION_ATTRIBUTES = ("_position_ids", "_rope_deltas")
+# What an encoder made, which every later step attends to and which the cache doesn't hold.
+_ENCODED = ("cross_attention_states", "encoder_outputs")
+
+
+def import_architecture(architecture: str) -> None:
+    with suppress(ImportError):  # the load will say that it is unknown, unless the model brings its own code
+        import_module(f"mlx_vlm.models.{utils.get_model_type({'model_type': architecture})}")
+
+
+def load(spec: LoadSpec, settings: EngineSettings) -> Backend:
+    return VlmBackend(spec, settings)
+
+
+@dataclass
+class Embedded:
+    """A stretch of a ticket's tokens as the language model reads it, and then what its answer needs."""
+
+    start: int
+    end: int
+    vectors: Any
+    arguments: dict[str, Any]
+    positions: dict[str, Any]
+    is_divisible: bool
+    image_spans: Sequence[tuple[int, int]]  # from `start`; a step must not end inside one
+    drafting: Drafting | None
+    encoded: dict[str, Any] = field(default_factory=dict)
+
+
+class VlmBackend(Backend):
+    def __init__(self, spec: LoadSpec, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        trusted = spec.trust_remote_code
+        self._model, self.processor = utils.load(spec.path, settings.adapter_path, trust_remote_code=trusted)
+        if is_diffusion_model(self._model):
+            raise ValueError("this is a diffusion model. Run mlx-vlm's own server for it, as a `command`.")
+        self._language = self._model.language_model
+        self._drafter = None
+        if settings.draft_model is not None:
+            self._drafter = Drafter(self._model, settings.draft_model, settings.draft_kind, trusted)
+        for model in (self._model, *([self._drafter.model] if self._drafter else [])):
+            if spec.float32:
+                widen(model)
+            mx.eval(model.parameters())
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        ends = utils.resolve_eos_token_ids(getattr(self._model.config, "eos_token_id", None), self.tokenizer)
+        self.end_tokens = frozenset({*ends, *getattr(self.processor, "additional_eos_token_ids", ())})
+        self._preparer = Preparer(self._model.config, self.processor)
+        self._features = VisionFeatureCache(settings.vision_cache_size or 20)
+        if not self._preparer.takes_media:
+            self.processor = None
+
+    def prepare(
+        self, text: str, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str], sizes: Mapping[str, Any]
+    ) -> Prompt:
+        return self._preparer.prepare(text, images, audio, videos, sizes)
+
+    def preparing_bytes(self, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str]) -> int:
+        return self._preparer.size_bytes(images, audio, videos)
+
+    def key_of(self, prompt: Prompt) -> PromptKey | None:
+        return self._preparer.key_of(prompt)
+
+    def drop_features(self) -> bool:
+        had_any = len(self._features) > 0
+        self._features.clear()
+        return had_any
+
+    def new_cache(self) -> caches.Layers:
+        return list(make_prompt_cache(self._language))
+
+    def quantize(self, layers: caches.Layers) -> None:
+        bits = kv_bits_for_model(self._model, self.settings.kv_bits)
+        common.maybe_quantize_kv_cache(layers, 0, self.kv_group_size, bits, self.settings.kv_quant_scheme or "uniform")
+
+    def trace(self, layers: caches.Layers) -> Any:
+        tokens = mx.ones((1, 2), mx.int32)
+        try:
+            arguments = _given(self._model.get_input_embeddings(tokens, None))
+            return self._language(tokens, cache=layers, **arguments).logits
+        except Exception:  # some models can't run without an image, so their shapes come from the configuration
+            config = getattr(self._model.config, "text_config", None) or self._model.config
+            keys = mx.zeros((1, 1, 2, getattr(config, "hidden_size", None) or 4096))
+            layers[:] = [KVCache() for _ in layers]
+            for layer in layers:
+                layer.update_and_fetch(keys, keys)
+            return mx.zeros((1, 2, getattr(config, "vocab_size", None) or len(self.tokenizer)))
+
+    def unembedded(self, ticket: Ticket) -> tuple[int, Media | None] | None:
+        state: Embedded | None = ticket.state
+        # One that was set aside has its answer so far to read, after a prompt with media.
+        if state is not None and (ticket.position < state.end or state.end >= len(ticket.tokens) - 1):
+            return None
+        media_end = ticket.prompt_tokens if ticket.key is None else ticket.key.media_span.stop
+        if (media := ticket.order.prompt.media) and ticket.position < media_end:
+            return ticket.prompt_tokens, media
+        return len(ticket.tokens) - ticket.position, None
+
+    def embed(self, ticket: Ticket) -> None:
+        """Media are encoded only if the cache doesn't hold them all already."""
+        _, media = self.unembedded(ticket) or (0, None)
+        start, end = (0, ticket.prompt_tokens) if media else (ticket.position, len(ticket.tokens))
+        tokens = mx.array([ticket.tokens[start:end]])
+        self._place(dict.fromkeys(_POSITION_ATTRIBUTES))
+        arguments = self._with_media(tokens, media) if media else self._text_only(tokens, ticket)
+        vectors = arguments.pop("inputs_embeds")
+        spans = ar._prepare_image_prefill(self._language, tokens, arguments)
+        is_aligned = vectors.shape[1] == end - start
+        prompt = {"input_ids": tokens, "inputs_embeds": vectors, "prompt_cache": ticket.layers}
+        is_divisible = is_aligned and common._chunked_prefill_enabled(self._model, **prompt, prefill_kwargs=arguments)
+        can_resume = is_divisible and ar._can_split_prefill(spans, ticket.position - start)
+        if ticket.position and ticket.state is None and not can_resume:
+            # Its start attends to what follows, so what was cached for another prompt doesn't hold for this one.
+            ticket.release()
+            ticket.layers, ticket.cached_tokens = self.new_cache(), 0
+            return
+        if not is_aligned:
+            ticket.key, ticket.is_alone = None, True  # its cache's positions are not those of its tokens
+        drafting = self._drafter.begin(ticket) if self._drafter and end == len(ticket.tokens) else None
+        if self._drafter and drafting:
+            draft = {"draft_model": self._drafter.model, "draft_kind": self._drafter.kind}
+            asked = arguments | drafting.arguments(is_last=True)
+            is_divisible &= common._chunked_prefill_enabled(self._model, **prompt, **draft, prefill_kwargs=asked)
+        positions = {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
+        caches.evaluate([vectors, arguments, positions])
+        ticket.state = Embedded(start, end, vectors, arguments, positions, is_divisible, spans, drafting)
+
+    def _with_media(self, tokens: Any, media: Media) -> dict[str, Any]:
+        inputs = dict(media.inputs)
+        pixels, mask = inputs.pop("pixel_values", None), inputs.pop("attention_mask", None)
+        cached = {}
+        if pixels is not None:
+            cached = {"vision_cache": self._features, "_image_key": processed_image_key(pixels, **inputs)}
+        return inputs | _given(self._model.get_input_embeddings(tokens, pixels, mask=mask, **inputs, **cached))
+
+    def _text_only(self, tokens: Any, ticket: Ticket) -> dict[str, Any]:
+        cache = (
+            {"prompt_cache": ticket.layers} if getattr(self._model, "uses_prompt_cache_for_embeddings", False) else {}
+        )
+        arguments = _given(self._model.get_input_embeddings(tokens, None, **cache))
+        if ticket.position:
+            # The model has numbered these tokens from 0. Their real positions depend on the images before them.
+            whole = dict(ticket.order.prompt.media.inputs if ticket.order.prompt.media else {})
+            whole.pop("position_ids", None)
+            if not dispatch._prime_cached_prefix_rope_state(self._model, mx.array([ticket.tokens]), None, whole):
+                raise ValueError("the positions of the prompt's tokens could not be worked out")
+            if "position_ids" in whole:
+                arguments["position_ids"] = whole["position_ids"][..., ticket.position :]
+                arguments["rope_deltas"] = whole["rope_deltas"]
+        return arguments
+
+    def next_stop(self, ticket: Ticket, wanted: int) -> int:
+        state: Embedded = ticket.state
+        stop = min(wanted, state.end) if state.is_divisible else state.end
+        spans = ((state.start + first, state.start + last) for first, last in state.image_spans)
+        return max(ticket.position, next((last for first, last in spans if first < stop < last), stop))
+
+    def read(self, tickets: Sequence[Ticket], stops: Sequence[int]) -> Any:
+        (ticket,), (stop,) = tickets, stops
+        state: Embedded = ticket.state
+        first, last, length = ticket.position - state.start, stop - state.start, state.end - state.start
+        arguments, vectors = dict(state.arguments), state.vectors
+        if last - first < length:
+            vectors = vectors[:, first:last]
+            for name, value in state.arguments.items():
+                if isinstance(value, mx.array) and ar._is_sequence_aligned_prompt_kwarg(name, value, length):
+                    arguments[name] = ar._slice_sequence_aligned_prompt_kwarg(name, value, first, last)
+        is_last = stop == state.end
+        if not is_last:
+            arguments["n_to_process"] = last - first
+        if state.drafting:
+            arguments |= state.drafting.arguments(is_last)
+        self._place(state.positions)
+        tokens = mx.array([ticket.tokens[ticket.position : stop]])
+        output = self._language(tokens, cache=ticket.layers, inputs_embeds=vectors, logits_to_keep=1, **arguments)
+        if state.drafting:
+            state.drafting.collect(output, is_last)
+        state.positions = {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
+        if not is_last:
+            return None
+        state.positions["_rope_deltas"] = arguments.get("rope_deltas", state.positions["_rope_deltas"])
+        state.vectors, state.arguments = None, {}
+        state.encoded = {name: value for name in _ENCODED if (value := getattr(output, name, None)) is not None}
+        if state.encoded:
+            ticket.key, ticket.is_alone = None, True
+        return output.logits[0, -1] if stop == len(ticket.tokens) else None
+
+    def decode(self, inputs: Any, layers: caches.Layers, tickets: Sequence[Ticket]) -> Any:
+        arguments = dict(tickets[0].state.encoded)
+        deltas = [ticket.state.positions["_rope_deltas"] for ticket in tickets]
+        if hasattr(self._language, "_rope_deltas") or any(delta is not None for delta in deltas):
+            rows = [mx.zeros((1, 1), mx.int32) if delta is None else delta.reshape(-1, 1)[:1] for delta in deltas]
+            arguments["rope_deltas"] = mx.concatenate(rows)
+        self._place(tickets[0].state.positions)
+        return self._language(inputs, cache=layers, **arguments).logits
+
+    def drafted_tokens(self, ticket: Ticket) -> int:
+        return self._drafter.tokens_for(ticket) if self._drafter else 0
+
+    def speculate(self, ticket: Ticket) -> bool:
+        state: Embedded = ticket.state
+        if state.drafting is None:
+            return False
+        self._place(state.positions)
+        state.drafting.add_token(ticket)
+        return True
+
+    def _place(self, positions: Mapping[str, Any]) -> None:
+        for name, value in positions.items():
+            if hasattr(self._language, name):
+                setattr(self._language, name, value)
+
+
+def _given(embedding: Any) -> dict[str, Any]:
+    return {name: value for name, value in embedding.to_dict().items() if value is not None}
