@@ -14,20 +14,22 @@ from router.config import Config, Model
 from router.config.resolved import HUB_ID
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
-from router.models import hub
-from router.models.download import download
-from router.models.names import Names
+from router.models import hub, llama_cpp
+from router.models.download import Order, download
+from router.models.locate import Located, find
+from router.models.names import Names, listed_models
 
 
 def choose(config: Config, name: str) -> Model:
     """`allow_unlisted` limits a router's clients, not the person who owns the cache."""
-    names = Names(config)
+    names = Names(config, listed_models(config).values())
     if names.knows(name):
         return names.resolve(name).model
     if listed := next((model for model in config.models.values() if model.entry.model == name), None):
-        return listed
-    if HUB_ID.fullmatch(name) or os.path.isdir(name):
-        return config.model(name, Entry(model=name if HUB_ID.fullmatch(name) else os.path.abspath(name)), listed=False)
+        return names.resolve(listed.name).model
+    if HUB_ID.fullmatch(name) or os.path.exists(name):
+        source = name if HUB_ID.fullmatch(name) else os.path.abspath(name)
+        return llama_cpp.served(config.model(name, Entry(model=source), listed=False))
     hint = did_you_mean(name, names.targets) if config.path else " For a name in a registry, add --config FILE."
     where = f"in {config.path}, nor" if config.path else "a folder, nor"
     raise ApiError(404, "model_not_found", f"{name!r} is not {where} a Hugging Face id like 'owner/name'.{hint}")
@@ -36,8 +38,22 @@ def choose(config: Config, name: str) -> Model:
 def fetch(model: Model) -> None:
     """Raises DownloadFailed."""
     entry = model.entry
-    assert entry.model
-    before = hub.cached_snapshot(entry.model, entry.revision)
+    if entry.model and not model.folder:
+        before = hub.cached_snapshot(entry.model, entry.revision)
+        size_bytes = _download(model, Order(entry.model, entry.revision, entry.trust_remote_code))
+        title = model.name if model.name == entry.model else f"{model.name} ({entry.model})"
+        was_current = before == hub.cached_snapshot(entry.model, entry.revision)
+        say(f"{title} is up to date" if was_current else f"downloaded {title}: {size(size_bytes)}")
+    files = find(model) if entry.model else None
+    if isinstance(files, Located) and files.to_fetch:
+        _download(model, Order(files.to_fetch.repo_id, only=files.to_fetch.files))
+        say(f"downloaded the tokenizer that {model.name} lacks, from {files.to_fetch.repo_id}")
+    elif model.folder or not entry.model:
+        source = "on disk" if model.folder else "a command" if entry.command else "a url"
+        say(f"{model.name} is {source}, so there is nothing to download")
+
+
+def _download(model: Model, order: Order) -> float | None:
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     columns = (label, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
@@ -48,11 +64,8 @@ def fetch(model: Model) -> None:
         def report(done_bytes: int, total_bytes: int) -> None:
             progress.update(task, completed=done_bytes, total=total_bytes)
 
-        access = {"token": entry.env.get("HF_TOKEN"), "endpoint": entry.env.get("HF_ENDPOINT")}
-        download(entry.model, entry.revision, entry.trust_remote_code, report, **access)
-    title = model.name if model.name == entry.model else f"{model.name} ({entry.model})"
-    was_current = before == hub.cached_snapshot(entry.model, entry.revision)
-    say(f"{title} is up to date" if was_current else f"downloaded {title}: {size(progress.tasks[0].total)}")
+        download(order, report, token=model.entry.env.get("HF_TOKEN"), endpoint=model.entry.env.get("HF_ENDPOINT"))
+    return progress.tasks[0].total
 
 
 @contextlib.contextmanager
@@ -62,7 +75,7 @@ def _leaving_at_once(progress: Progress) -> Iterator[None]:
     def leave(number: int, _: FrameType | None) -> None:
         if not progress.disable:
             progress.console.show_cursor()
-        os.write(2, b"\nInterrupted. Finished files are kept, and the next download fetches the rest.\n")
+        os.write(2, b"\nInterrupted. The next download goes on from here.\n")
         os._exit(128 + number)
 
     previous = signal.signal(signal.SIGINT, leave)

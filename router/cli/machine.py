@@ -13,9 +13,9 @@ from router import memory
 from router.cli.terminal import size
 from router.config import Config
 from router.memory.learned import Learned, state_folder
-from router.models import blas, detect, hub
+from router.models import backends, blas, hub
 from router.models.sizing import Sizing
-from workers.contract.kinds import install_step
+from workers.contract.installing import install_step
 
 PROBE_SECONDS = 120
 _PACKAGES = ("mlx-swap", "mlx", "mlx-audio", "mlx-lm", "mlx-vlm")
@@ -59,8 +59,8 @@ def describe(config: Config, mlx: Mlx) -> Iterator[tuple[str, str]]:
         yield "OpenBLAS", blas.openblas() or "not found. Models run many times faster with libopenblas0-pthread"
     yield "memory", f"{size(system.total_bytes)}, of which {size(system.available_bytes, 'none')} is available"
     yield "budget", budget + (" (auto)" if config.settings.memory_budget is None else "")
-    yield "vlm extra", _extra("vlm", detect.has_extra("vlm"), "vision, embedding and rerank models")
-    yield "kokoro extra", _extra("kokoro", detect.has_extra("kokoro"), "Kokoro")
+    yield "vlm extra", _extra("vlm", backends.has_extra("vlm"), "vision, embedding and rerank models")
+    yield "kokoro extra", _extra("kokoro", backends.has_extra("kokoro"), "Kokoro")
     yield "model cache", str(hub.cache_folder())
     yield "state", str(state_folder())
 

@@ -7,7 +7,9 @@ from router.cli.terminal import NOTHING, duration, size
 from router.config import Config, Model
 from router.memory.learned import Learned, state_folder
 from router.models.locate import Located, locate_all, why_unusable
+from router.models.names import Names, listed_models
 from router.models.sizing import Sizing
+from workers.contract.kinds import KINDS
 
 _HEADINGS = ("MODEL", "KIND", "MEMORY", "FILES", "STAYS", "SOURCE", "ALIASES")
 
@@ -16,12 +18,13 @@ class Plan:
     def __init__(self, config: Config) -> None:
         """Raises ConfigError where `serve` would."""
         self.config = config
-        self._found = locate_all(list(config.models.values()))
+        self.listed = listed_models(config)
+        self._found = locate_all(self.listed.values())
         self._located = {name: files for name, files in self._found.items() if isinstance(files, Located)}
         sizing = Sizing(config, Learned(state_folder()), self._located)
         sizing.check_pins()
         self._budget_bytes = sizing.budget_bytes
-        managed = [model for model in config.models.values() if not model.entry.url]
+        managed = [model for model in self.listed.values() if not model.entry.url]
         self._profiles = {model.name: sizing.profile(model, self._located.get(model.name)) for model in managed}
 
     def settings(self) -> Iterator[tuple[str, str]]:
@@ -36,12 +39,18 @@ class Plan:
         yield "eviction", settings.eviction
         if self.config.allow_unlisted:
             yield "unlisted", ", ".join(self.config.allow_unlisted)
+        if self.config.discover is not None:
+            yield "discover", ", ".join(["the hub's cache", "LM Studio's folder", *map(str, self.config.discover)])
+        if settings.wyoming_port is not None:
+            yield "wyoming", f"{settings.wyoming_host}, port {settings.wyoming_port}"
+        if self.config.prompt_store_dir:
+            yield "prompts", f"kept in {self.config.prompt_store_dir}"
         if settings.default_models:
             yield "defaults", ", ".join(f"{kind}: {name}" for kind, name in settings.default_models.items())
 
     def models(self) -> Iterator[tuple[str, ...]]:
         yield _HEADINGS
-        for name, model in self.config.models.items():
+        for name, model in self.listed.items():
             profile = self._profiles.get(name)
             memory = size(profile.expected_bytes, "unknown") if profile else NOTHING
             aliases = ", ".join(model.entry.aliases) or NOTHING
@@ -51,14 +60,22 @@ class Plan:
         """Trouble that `serve` starts in spite of, since it leaves the other models working."""
         pins = [profile for profile in self._profiles.values() if profile.pinned]
         room = self._budget_bytes - sum(pin.least_bytes for pin in pins)
+        settings = self.config.settings
+        if settings.wyoming_port is not None and not settings.default_models.keys() & {"stt", "tts"}:
+            yield "wyoming_port has nothing to serve: default_models names no stt or tts model"
+        for kind, name in settings.default_models.items():
+            target = Names(self.config, self.listed.values()).targets.get(name)
+            found = self._located.get(target.model.name) if target else None
+            if found and found.kind and not set(KINDS[kind].routes) & set(KINDS[found.kind].routes):
+                yield f"default_models gives {name} for {kind}, but it is a model of kind {found.kind}"
         for name, profile in self._profiles.items():
             if problem := why_unusable(self._found[name]):
                 yield f"{name} can't be loaded: {problem}"
-            elif (found := self._located.get(name)) and self.config.models[name].builtin and found.kind is None:
+            elif (found := self._located.get(name)) and self.listed[name].builtin and found.kind is None:
                 yield f"{name}: its files don't tell its kind, so the first request's route will. Set `kind`"
             if profile.pinned:
                 continue
-            if 0 < self.config.settings.max_resident_models <= len(pins):
+            if 0 < settings.max_resident_models <= len(pins):
                 yield f"{name} can never be loaded: pinned models take every place that max_resident_models allows"
             elif profile.least_bytes > room:
                 limit = f"the pins leave {size(room, 'nothing')}" if pins else f"the budget is {size(room)}"
@@ -74,13 +91,15 @@ class Plan:
             return "unusable"
         if (found := self._located.get(model.name)) is None:
             return "to download"
+        if found.to_fetch:
+            return "tokenizer to download"
         if not found.weights.size_bytes:
             return NOTHING
         return f"{'cached' if model.builtin and not model.folder else 'local'}, {size(found.weights.size_bytes)}"
 
     def _source(self, model: Model) -> str:
         entry = model.entry
-        if entry.command:
+        if entry.command and not model.folder:
             # Any other argument may be a key.
             files = self._located.get(model.name, Located())
             weights = [Path(path).name for path, *_ in files.weights.stamp[:1]]

@@ -29,10 +29,6 @@ def pull(
         chosen = [fetching.choose(registry, name) for name in models] if models else list(registry.models.values())
     failed = False
     for model in {model.name: model for model in chosen}.values():
-        if not model.builtin or model.folder:
-            source = "a folder" if model.folder else "a command" if model.entry.command else "a url"
-            say(f"{model.name} is {source}, so there is nothing to download")
-            continue
         try:
             fetching.fetch(model)
         except DownloadFailed as error:

@@ -80,8 +80,6 @@ def _check_entry(entry: Entry) -> Iterator[tuple[str, str]]:
             yield "command", f"the command must say where to listen, as in `--port {PORT}`"
         if shell := _SHELL_WORDS.intersection(entry.command):
             yield "command", f"there is no shell to read {min(shell)!r}. Use `sh -c '...'` or a script"
-        if "#" in entry.command:
-            yield "command", "this comment would be passed to the program. Move it above the command"
     if entry.url and not _is_server_address(entry.url):
         yield "url", "expected an address like http://studio.local:8000, with no query, and any key in api_key"
     if not entry.health_path.startswith("/"):

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from router.config import words
 from router.config.problems import ConfigError, KeyPath, Problem
 
 IGNORED_PREFIX = "x-"  # of keys at the top, which hold anchors
@@ -112,6 +113,8 @@ class _Converter:
                 self._document.lines[(*key, index)] = item.start_mark.line + 1
             return [self.convert(item, (*key, index)) for index, item in enumerate(node.value)]
         text: str = node.value
+        if _is_command(key):
+            text = words.mark_line_ends(text, self._document.text[node.start_mark.index : node.end_mark.index])
         if getattr(node, "style", None):  # quoted
             return text
         if text.startswith(("\u201c", "\u2018")):
@@ -147,6 +150,12 @@ class _Converter:
 
     def _error(self, node: yaml.Node, key: KeyPath, message: str) -> ConfigError:
         return ConfigError(Problem(key, message).describe(f"{self._document.name}:{node.start_mark.line + 1}"))
+
+
+def _is_command(key: KeyPath) -> bool:
+    """`cmd` and `macros` are llama-swap's, whose files `mlx-swap init --from` reads."""
+    is_macro = len(key) in (2, 4) and key[-2] == "macros"
+    return is_macro or (key[:1] == ("models",) and key[2:] in (("command",), ("cmd",)))
 
 
 def _is_passed_on(key: KeyPath) -> bool:

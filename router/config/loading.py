@@ -48,6 +48,11 @@ class Sources:
     no_auth: bool = False
 
 
+def default_registry() -> Path:
+    """Where `init` writes. It is the same on macOS, and is read only when it is given with --config."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "mlx-swap/registry.yaml"
+
+
 def load(sources: Sources) -> Config:
     return _load(sources)
 

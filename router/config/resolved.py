@@ -5,7 +5,7 @@ import ipaddress
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +38,16 @@ def absolute(path: str, base: Path) -> Path:
     return Path(os.path.realpath(base / os.path.expanduser(path)))
 
 
+def _is_local(path: Path) -> bool:
+    return path.suffix == ".gguf" or os.path.isdir(path)
+
+
+def _path_globs(glob: str, base: Path) -> list[str]:
+    """A bracket may belong to a folder's name, as in `Disk [1]`, so such a glob is also taken that way."""
+    pattern = str(absolute(glob, base))
+    return list(dict.fromkeys([pattern, pattern.replace("[", "[[]")]))
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a model's name is the pattern, or fits it as a glob. Case is ignored, as it is in a request."""
     name, pattern = name.casefold().removesuffix(LATEST), pattern.casefold().removesuffix(LATEST)
@@ -62,7 +72,7 @@ class Model:
     name: str
     entry: Entry  # with the file's top-level tuning wherever the entry has none
     base: Path  # what relative paths start from, and the worker's working directory
-    folder: Path | None  # for a built-in model that isn't a hub id
+    folder: Path | None  # for a `model` that isn't a hub id: its folder, or its GGUF file
     allow_paths: tuple[str, ...] | None
     allow_remote_media: bool
     stalls_before_first_byte: bool
@@ -107,14 +117,16 @@ class Config:
         """Globs. Those of folders are absolute, which no hub id is."""
         if self.settings.allow_unlisted is None:
             return ("*",) if self._trusts_clients else ()
-        globs = self.settings.allow_unlisted
-        return tuple(str(absolute(glob, self.base)) if glob.startswith(("/", "~", ".")) else glob for glob in globs)
+        globs: list[str] = []
+        for glob in self.settings.allow_unlisted:
+            globs += _path_globs(glob, self.base) if glob.startswith(("/", "~", ".")) else [glob]
+        return tuple(globs)
 
     @cached_property
     def allow_paths(self) -> tuple[str, ...] | None:
         if self.settings.allow_paths is None:
             return None if self._trusts_clients else ()
-        return tuple(str(absolute(glob, self.base)) for glob in self.settings.allow_paths)
+        return tuple(each for glob in self.settings.allow_paths for each in _path_globs(glob, self.base))
 
     @cached_property
     def keys(self) -> tuple[Key, ...]:
@@ -147,7 +159,7 @@ class Config:
         own = entry.model_fields_set
         inherited = {key: getattr(self.settings, key) for key in Tuning.model_fields if key not in own}
         source = entry.model
-        is_folder = source and (not HUB_ID.fullmatch(source) or os.path.isdir(self.base / source))
+        is_folder = source and (not HUB_ID.fullmatch(source) or _is_local(self.base / source))
         return Model(
             name=name,
             entry=entry.model_copy(update=inherited),
@@ -158,3 +170,9 @@ class Config:
             stalls_before_first_byte=source is not None or "stall_timeout" in own,
             listed=listed,
         )
+
+    def adopt(self, unlisted: Model, name: str) -> Model:
+        """A model without an entry, as it is under these settings. No file is read."""
+        entry = unlisted.entry.model_copy(update={key: getattr(self.settings, key) for key in Tuning.model_fields})
+        remote = self.settings.allow_remote_media
+        return replace(unlisted, name=name, entry=entry, allow_paths=self.allow_paths, allow_remote_media=remote)

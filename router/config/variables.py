@@ -2,10 +2,10 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from router.config import words
 from router.config.problems import KeyPath, Problem
 
 # The router fills these in when it starts a command.
@@ -19,12 +19,10 @@ _SHELL_FORM = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*):?[-=?+][^}]*\}")
 def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key: KeyPath = ()) -> Any:
     field = key[2] if len(key) > 2 and key[0] == "models" else None
     if field == "command" and len(key) == 3 and isinstance(value, str):
-        # Split first, so that a variable whose value has spaces stays one argument. A command pasted from a script
-        # or a web page brings comment lines, backslashes at the ends of lines, and no-break spaces.
         try:
-            value = shlex.split(re.sub(r"(?m)^\s*#.*$|\\(\n| (?=-))|\xa0", " ", value))
+            value = words.split(value)  # first, so that a variable whose value has spaces stays one argument
         except ValueError as error:
-            problems.append(Problem(key, f"can't split the command: {str(error).lower()}"))
+            problems.append(Problem(key, f"can't split the command: {error}"))
     if isinstance(value, dict):
         return {name: expand(item, environ, problems, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from router.models import detect, weights
+from router.models import backends, gguf, weights
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "n_ctx", "seq_length")
 _THINKING = re.compile(r"<think>|enable_thinking|reasoning_effort|reasoning_content|\[THINK\]")
@@ -25,6 +25,7 @@ class Details:
     quantization: str = ""  # such as Q4, Q4_K_M or BF16
     template: str = ""  # the chat template
     fills_in: bool = False  # its tokenizer has tokens for filling in the middle of a text
+    sees_images: bool = False
 
     @property
     def parameter_size(self) -> str:
@@ -44,12 +45,25 @@ def describe(folder: Path, config: dict[str, Any], files: list[Path], options: d
     ]
     return Details(
         format=files[0].suffix.removeprefix("."),
-        family=detect.architecture(config) or "",
+        family=backends.architecture(config) or "",
         parameter_count=counts.total(),
         quantization=f"Q{bits}" if bits else counts.most_common(1)[0][0] if counts else "",
         # Many models share a template, and a thousand copies of it would show in the router's size.
         template=sys.intern(str(options.get("chat_template") or _template(folder, tokenizer))),
         fills_in=bool(_FILL_IN_TOKEN.search(str(tokens))),
+        sees_images="vision_config" in config,
+    )
+
+
+def describe_gguf(main: Path, files: list[Path]) -> Details:
+    header = gguf.read(main)
+    return Details(
+        format="gguf",
+        family=header.architecture,
+        parameter_count=sum(gguf.read(part).parameter_count for part in weights.shards_of(main)),
+        quantization=gguf.QUANTIZATIONS.get(header.values.get("general.file_type", -1), ""),
+        template=sys.intern(str(header.values.get("tokenizer.chat_template", ""))),
+        sees_images=any(map(gguf.is_projector, files)),
     )
 
 
@@ -67,14 +81,14 @@ def context_length(folder: Path, config: dict[str, Any], kind: str | None, optio
     return min(filter(None, declared), default=None)
 
 
-def capabilities(config: dict[str, Any], kind: str | None, details: Details) -> tuple[str, ...]:
+def capabilities(kind: str | None, details: Details) -> tuple[str, ...]:
     """In Ollama's words, which has none for speech or reranking."""
     is_text = kind in ("chat", "vlm")
     has = {
         "completion": is_text,
         "tools": is_text,  # a model with no format of its own is prompted, and held to a grammar
         "insert": is_text and details.fills_in,
-        "vision": kind == "vlm" and "vision_config" in config,
+        "vision": kind == "vlm" and details.sees_images,
         "thinking": is_text and bool(_THINKING.search(details.template)),
         "embedding": kind == "embedding",
     }

@@ -1,25 +1,26 @@
 """Downloading a model. The router runs this as a process, which keeps the hub's client out of its memory and GIL.
 
-`python -m router.models.download REPO REVISION [--code]` prints a JSON object a line: progress, or an error.
+`python -m router.models.download ORDER` takes an `Order` as JSON, and prints its progress or error as JSON lines.
 """
 
 import json
-import os
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed, wait
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from router.models import hub
+from router.models import hub, resume
 from router.models.weights import MLX_SUFFIXES
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
 _SMALL = (".json", ".jsonl", ".txt", ".model", ".tiktoken", ".jinja", ".yaml", ".wav", ".vocab", ".spm")
+_CARD = "README.md"  # it names a speech model's languages
 _OTHER_RUNTIMES = {"onnx", "openvino", "original", "coreml", "gguf"}
 _PARALLEL_FILES = 4
 _REPORT_SECONDS = 0.1
@@ -30,8 +31,16 @@ class DownloadFailed(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Order:
+    repo_id: str
+    revision: str | None = None
+    with_code: bool = False
+    only: tuple[str, ...] = ()  # these files, in place of the model
+
+
 def wanted_files(names: list[str], with_code: bool) -> list[str]:
-    suffixes = MLX_SUFFIXES + _SMALL + ((".py",) if with_code else ())
+    suffixes = MLX_SUFFIXES + _SMALL + (_CARD,) + ((".py",) if with_code else ())
     names = [name for name in names if name.endswith(suffixes) and PurePosixPath(name).parts[0] not in _OTHER_RUNTIMES]
     if any(name.startswith("model") and name.endswith(".safetensors") for name in names):
         names = [name for name in names if not name.startswith("consolidated")]
@@ -39,23 +48,21 @@ def wanted_files(names: list[str], with_code: bool) -> list[str]:
 
 
 def download(
-    repo_id: str,
-    revision: str | None,
-    with_code: bool,
-    report: Callable[[int, int], None],
-    *,
-    token: str | None = None,
-    endpoint: str | None = None,
+    order: Order, report: Callable[[int, int], None], *, token: str | None = None, endpoint: str | None = None
 ) -> None:
-    """`report` is called with the bytes done and the total, from several threads."""
+    """`report` is called with the bytes done and the total, from several threads. Neither figure ever falls."""
     from huggingface_hub import HfApi, errors
 
     try:
-        _download(HfApi(endpoint=endpoint, token=token), repo_id, revision, with_code, report)
+        api = HfApi(endpoint=endpoint, token=token)
+        if order.only:
+            _add_files(api, order)
+        else:
+            _download(api, order, report)
     except errors.GatedRepoError as error:
         raise DownloadFailed("it is gated. Accept its terms on huggingface.co, and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
-        raise DownloadFailed(f"it has no revision {revision!r}") from error
+        raise DownloadFailed(f"it has no revision {order.revision!r}") from error
     except errors.RepositoryNotFoundError as error:
         raise DownloadFailed(NO_SUCH_MODEL) from error
     except errors.OfflineModeIsEnabled as error:
@@ -69,55 +76,78 @@ def download(
         raise DownloadFailed(f"the hub can't be reached ({cause})" if is_offline else cause) from error
 
 
-def _download(
-    api: "HfApi", repo_id: str, revision: str | None, with_code: bool, report: Callable[[int, int], None]
-) -> None:
-    from huggingface_hub import hf_hub_download
+def _add_files(api: "HfApi", order: Order) -> None:
+    # From the version that is cached, if one is: the newest would take its place, and have no weights.
+    cached = hub.snapshot(order.repo_id)
+    for name in order.only:
+        api.hf_hub_download(
+            order.repo_id, name, revision=cached.name if cached else None, tqdm_class=_silent_bar(lambda _: None)
+        )
 
-    info = api.model_info(repo_id, revision=revision, files_metadata=True, timeout=30)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    names = wanted_files(list(sizes), with_code)
+
+def _list_files(api: "HfApi", order: Order) -> tuple[str, dict[str, int]]:
+    """The commit, and the size of each file to fetch."""
+    from huggingface_hub import hf_hub_url
+
+    info = api.model_info(order.repo_id, revision=order.revision, files_metadata=True, timeout=30)
+    listed = {file.rfilename: file.size for file in info.siblings or []}
+    names = wanted_files(list(listed), order.with_code)
     if not any(name.endswith(MLX_SUFFIXES) for name in names):
-        raise DownloadFailed("it has no weights that MLX can read. Look for a conversion under mlx-community")
-    done = dict.fromkeys(names, 0)
-    commit = info.sha
-    if not commit:
+        advice = "Look for a conversion under mlx-community"
+        if any(name.endswith(".gguf") for name in listed):
+            advice += f", or fetch one of its GGUF files for llama-server with `hf download {order.repo_id} FILE`"
+        raise DownloadFailed(f"it has no weights that MLX can read. {advice}")
+    if not info.sha:
         raise DownloadFailed("the hub did not say which commit it has")
-    failed = threading.Event()
+    for name in names:
+        if listed[name] is None:  # a mirror may list no sizes
+            url = hf_hub_url(order.repo_id, name, revision=info.sha, endpoint=api.endpoint)
+            listed[name] = api.get_hf_file_metadata(url=url).size
+    return info.sha, {name: listed[name] or 0 for name in names}
 
-    def advance(name: str, position: int, size: int) -> None:
+
+def _download(api: "HfApi", order: Order, report: Callable[[int, int], None]) -> None:
+    repo_id = order.repo_id
+    commit, sizes = _list_files(api, order)
+    done, total_bytes = dict.fromkeys(sizes, 0), sum(sizes.values())
+    failed, reporting = threading.Event(), threading.Lock()
+
+    def advance(name: str, position: int) -> None:
         if failed.is_set():
             raise CancelledError  # the error that counts is another file's, and need not wait for this one
-        sizes[name] = sizes[name] or size  # a mirror may list no sizes
-        done[name] = max(done[name], min(position, sizes[name]))
-        report(sum(done.values()), sum(sizes[each] for each in names))
+        with reporting:
+            if position < sizes[name] and not done[name]:
+                resume.keep_parts(repo_id)
+            done[name] = max(done[name], min(position, sizes[name]))
+            report(sum(done.values()), total_bytes)
 
     def fetch(name: str) -> None:
         bar = _silent_bar(partial(advance, name))
-        # By commit, so that a push meanwhile can't mix two versions.
-        path = hf_hub_download(repo_id, name, revision=commit, tqdm_class=bar, token=api.token, endpoint=api.endpoint)
-        advance(name, size := os.path.getsize(path), size)
+        resume.complete(api, repo_id, commit, name, bar)
+        api.hf_hub_download(repo_id, name, revision=commit, tqdm_class=bar)  # by commit: a push can't mix two versions
+        advance(name, sizes[name])
 
     mark = hub.partial_mark(repo_id, commit)
+    mark.parent.mkdir(parents=True, exist_ok=True)
     # A model that works offline must go on doing so if this download only fails to add to it.
     if not hub.cached_snapshot(repo_id, commit):
-        mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
-    hub.remove_abandoned_parts(repo_id)
-    report(0, sum(sizes[name] for name in names))
+    report(0, total_bytes)
     with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
         try:
-            for transfer in as_completed([threads.submit(fetch, name) for name in names]):
+            for transfer in as_completed([threads.submit(fetch, name) for name in sizes]):
                 transfer.result()
         except BaseException:
             failed.set()
             threads.shutdown(cancel_futures=True)
             raise
+    resume.remove_parts(repo_id)
+    hub.whole_mark(repo_id, commit).touch()
     mark.unlink(missing_ok=True)
-    hub.point_to(repo_id, revision, commit)
+    hub.point_to(repo_id, order.revision, commit)
 
 
-def _silent_bar(moved_to: Callable[[int, int], None]) -> Any:
+def _silent_bar(moved_to: Callable[[int], None]) -> Any:
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[misc]
@@ -126,12 +156,12 @@ def _silent_bar(moved_to: Callable[[int, int], None]) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            moved_to(int(self.n), int(self.total or 0))
+            moved_to(int(self.n))
 
     return Bar
 
 
-def _main(repo_id: str, revision: str, *flags: str) -> None:
+def _main(order: Order) -> None:
     """The download has a thread, and this one prints its latest figures at a steady pace."""
     latest: dict[str, int] = {}
     printed: dict[str, int] = {}
@@ -139,7 +169,7 @@ def _main(repo_id: str, revision: str, *flags: str) -> None:
     def report(done_bytes: int, total_bytes: int) -> None:
         latest.update(done_bytes=done_bytes, total_bytes=total_bytes)
 
-    transfer = ThreadPoolExecutor(1).submit(download, repo_id, revision or None, "--code" in flags, report)
+    transfer = ThreadPoolExecutor(1).submit(download, order, report)
     has_ended = False
     while not has_ended:
         has_ended = bool(wait([transfer], _REPORT_SECONDS).done)
@@ -151,4 +181,4 @@ def _main(repo_id: str, revision: str, *flags: str) -> None:
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main(Order(**json.loads(sys.argv[1])))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import os
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from pathlib import Path
 
 from router.clock import Clock
 from router.config import Model
-from router.models.download import NO_SUCH_MODEL
-from router.models.locate import NoSuchModel, Unusable
+from router.models.download import NO_SUCH_MODEL, Order
+from router.models.locate import Located, NoSuchModel, Unusable, find
 from router.processes.launcher import PYTHON_MODULE, Launcher
 from router.processes.process import Process
 
@@ -46,21 +47,25 @@ class Downloads:
         self.progress: dict[str, Progress] = {}
 
     async def run(self, model: Model) -> int:
-        """Returns the model's size."""
+        """Fetch what the model lacks. Returns its size, or raises Unusable."""
+        entry = model.entry
         progress = self.progress[model.name] = Progress()
         try:
             async with contextlib.nullcontext() if model.listed else self._places:
-                await self._run(model, progress)
+                files = await asyncio.to_thread(find, model)
+                if entry.model and not model.folder and not isinstance(files, Located):
+                    await self._run(model, Order(entry.model, entry.revision, entry.trust_remote_code), progress)
+                    files = await asyncio.to_thread(find, model)
+                if isinstance(files, Located) and files.to_fetch:
+                    await self._run(model, Order(files.to_fetch.repo_id, only=files.to_fetch.files), progress)
         finally:
             del self.progress[model.name]
-        return progress.total_bytes
+        return progress.total_bytes or (files.weights.size_bytes if isinstance(files, Located) else 0)
 
-    async def _run(self, model: Model, progress: Progress) -> None:
-        entry = model.entry
-        command = [*PYTHON_MODULE, "router.models.download", entry.model or "", entry.revision or ""]
-        command += ["--code"] if entry.trust_remote_code else []
+    async def _run(self, model: Model, order: Order, progress: Progress) -> None:
+        command = [*PYTHON_MODULE, "router.models.download", json.dumps(dataclasses.asdict(order))]
         # The token and endpoint may be the model's own, but the cache must be where the router looks.
-        env = {name: value for name, value in entry.env.items() if name in ("HF_TOKEN", "HF_ENDPOINT")}
+        env = {name: value for name, value in model.entry.env.items() if name in ("HF_TOKEN", "HF_ENDPOINT")}
         self._count += 1
         process = Process(self._launcher, f"download{self._count}", command, env, model.base, progress.take_lines)
         try:
@@ -70,4 +75,6 @@ class Downloads:
             await asyncio.shield(process.stop(STOP_GRACE_SECONDS, self._clock.now))
         if process.status != 0:
             cause = progress.error or f"{process.describe_exit()}. {process.last_output()}"
-            raise (NoSuchModel if cause == NO_SUCH_MODEL else Unusable)(f"downloading {entry.model} failed: {cause}")
+            if order.only:
+                raise Unusable(f"it lacks a tokenizer, and downloading that of {order.repo_id} failed: {cause}")
+            raise (NoSuchModel if cause == NO_SUCH_MODEL else Unusable)(f"downloading {order.repo_id} failed: {cause}")

@@ -1,17 +1,18 @@
 """What can be known about a model without starting it. It reads files, so keep it off the event loop."""
 
 import hashlib
-import os
-import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from router.config import Model
-from router.config.resolved import HUB_ID
-from router.models import details, detect, hub, weights
+from router.models import backends, builtin, command, details, gguf, hub, llama_cpp, weights
+from router.models.builtin import Checkpoint
 from router.models.details import Details
+from router.models.detect import detect
 from router.models.weights import Weights
-from workers.contract.kinds import KINDS, install_step
+from workers.contract.kinds import KINDS
+from workers.contract.speech import Processor, own_name
 
 
 class Unusable(Exception):
@@ -27,12 +28,14 @@ class Located:
     weights: Weights = field(default_factory=Weights)
     folder: Path | None = None
     architecture: str | None = None
-    kind: str | None = None
-    other_kinds: tuple[str, ...] = ()
-    damage: str | None = None  # its kind and size can be told, but its load would fail
+    kind: str | None = None  # of its built-in worker
+    other_kinds: tuple[str, ...] = ()  # where its files tell no kind: those that could run it, for a route to choose
+    damage: str | None = None  # why its load would fail, though its kind and size can be told
     details: Details = field(default_factory=Details)
     context_length: int | None = None  # in tokens
     capabilities: tuple[str, ...] = ()  # in Ollama's words
+    cache_bytes: int = 0  # what its server takes for the context at its start
+    to_fetch: Processor | None = None  # small files of another repo, which a download must bring first
 
     @property
     def modified_at(self) -> float:
@@ -45,94 +48,112 @@ class Located:
         return hashlib.sha256(repr(self.weights.stamp).encode()).hexdigest()
 
 
-def missing_extra(kind: str) -> str | None:
-    extra = KINDS[kind].extra
-    if extra is None or detect.has_extra(extra):
-        return None
-    return f"{kind} models need the {extra} extra. Install it with: {install_step(extra)}"
+Finding = Located | Unusable | None
 
 
 def locate(model: Model) -> Located | None:
     """None if it has to be downloaded first."""
     try:
         if model.entry.command:
-            return _locate_command(model, model.entry.command)
+            return _locate_command(model)
         return _locate_builtin(model, model.entry.model) if model.entry.model else Located()
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, LookupError) as error:
         raise Unusable(f"can't read its files: {error}") from error
 
 
+def find(model: Model) -> Finding:
+    try:
+        return locate(model)
+    except Unusable as error:
+        return error.with_traceback(None)
+
+
+def locate_all(models: Iterable[Model]) -> dict[str, Finding]:
+    return {model.name: find(model) for model in models}
+
+
+def why_unusable(found: Finding) -> str | None:
+    return str(found) if isinstance(found, Unusable) else found.damage if found else None
+
+
 def _locate_builtin(model: Model, source: str) -> Located | None:
-    if model.entry.kind and (advice := missing_extra(model.entry.kind)):
-        raise Unusable(advice)
     folder = model.folder or hub.cached_snapshot(source, model.entry.revision)
-    if folder is None:
+    checkpoint = _read_checkpoint(folder, source, is_local=bool(model.folder)) if folder else None
+    kind = model.entry.kind
+    if checkpoint and not kind:
+        kind = detect(checkpoint.folder, checkpoint.config, own_name(Path(source).name, checkpoint.folder))
+    # Another program may have fetched only the files that it wanted.
+    is_partial = checkpoint and not model.folder and builtin.lacks(checkpoint, kind)
+    if checkpoint is None or (is_partial and not hub.whole_mark(source, checkpoint.folder.name).exists()):
+        if kind and (cause := builtin.why_not_entry(model, kind)):
+            raise Unusable(cause)
         return None
+    others = () if kind else tuple(each for each in KINDS if not builtin.why_not(model, checkpoint, each))
+    config, options = checkpoint.config, model.entry.options
+    described = details.describe(checkpoint.folder, config, checkpoint.files, options)
+    return Located(
+        weights=weights.weigh(checkpoint.files),
+        folder=checkpoint.folder,
+        architecture=backends.architecture(config),
+        kind=kind,
+        other_kinds=others,
+        damage=builtin.why_not(model, checkpoint, kind) if kind else None if others else _why_no_kind(checkpoint),
+        details=described,
+        context_length=details.context_length(checkpoint.folder, config, kind, options),
+        capabilities=details.capabilities(kind, described),
+        to_fetch=builtin.to_fetch(checkpoint, kind or next((each for each in others if each == "stt"), None)),
+    )
+
+
+def _read_checkpoint(folder: Path, source: str, is_local: bool) -> Checkpoint:
+    if folder.is_file():
+        raise Unusable(f"{folder} is a file. Name the folder that holds it, with its config.json")
     if not folder.is_dir():
         raise Unusable(f"{folder} is not a folder, and {source!r} is not a Hugging Face id like 'owner/name'")
     if not (files := weights.in_folder(folder)):
         raise Unusable(f"{folder} has no weight files")
-    if not model.folder and not any(file.suffix in weights.MLX_SUFFIXES for file in files):
-        return None  # another program fetched its own format, and the hub may have MLX's too
-    if files[0].suffix in (".gguf", ".onnx"):
-        raise Unusable(f"MLX can't run {files[0].name}. Serve it with a `command`, such as llama-server")
+    if files[0].suffix == ".gguf":
+        names = ", ".join(str(path.relative_to(folder)) for path in llama_cpp.models_in(folder))
+        raise Unusable(f"{folder} holds GGUF files. Name the one to run, out of: {names or 'none that is a model'}")
+    if files[0].suffix not in weights.MLX_SUFFIXES:
+        raise Unusable(f"MLX can't run {files[0].name}. Convert it, or serve it with a `command`")
     if missing := weights.missing_shards(folder):
         raise Unusable(f"{folder} lacks {missing[0]}")
-    config = weights.read_json(folder / "config.json")
-    given = model.entry.kind
-    found = detect.Detection(given) if given else detect.detect(folder, config, _own_name(source, folder))
-    if found.kind and (advice := missing_extra(found.kind)):
-        raise Unusable(advice)
-    is_kokoro = found.kind == "tts" and "kokoro" in (detect.architecture(config) or _own_name(source, folder)).lower()
-    if is_kokoro and not detect.has_extra("kokoro"):
-        raise Unusable(f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}")
-    # A listed model keeps its kind whatever route is asked for: its owner can set `kind`.
-    others = () if model.listed and found.kind else (*filter(None, [found.kind]), *found.others)
-    damage = weights.damage(folder, files)
-    described = details.describe(folder, config, files, model.entry.options)
-    context_length = details.context_length(folder, config, found.kind, model.entry.options)
-    capabilities = details.capabilities(config, found.kind, described)
-    architecture = detect.architecture(config)
+    name = own_name(None if is_local else source, folder)
+    return Checkpoint(folder, name, weights.read_json(folder / "config.json"), files)
+
+
+def _why_no_kind(checkpoint: Checkpoint) -> str:
+    if missing := builtin.lacks(checkpoint, None):
+        return f"{checkpoint.folder} lacks {missing}"
+    if damage := weights.damage(checkpoint.folder, checkpoint.files):
+        return damage
+    declared = backends.architecture(checkpoint.config)
+    advice = "" if backends.has_extra("vlm") else f". It may be one of mlx-vlm's: {backends.missing_extra('vlm')}"
+    if declared is None:
+        return "its config.json has no model_type, and its name is that of no speech model"
+    return f"no built-in worker can run its architecture, {declared!r}, with these files and options{advice}"
+
+
+def _locate_command(model: Model) -> Located:
+    if cause := (llama_cpp.is_served(model) and llama_cpp.why_not(model)) or command.missing(model):
+        raise Unusable(cause)
+    files = command.weights_named(model)
+    weighed, damage, main = weights.weigh(files), command.damage(model, files), command.main_gguf(model, files)
+    if damage or main is None or weights.file_damage(main, strict=True):
+        return Located(weighed, damage=damage)
+    header = gguf.read(main)
+    given = command.value_of(model, "-c", "--ctx-size") or ""
+    context_length = (int(given) if given.isdecimal() else 0) or header.number("context_length") or None
+    described = details.describe_gguf(main, files)
+    embeds = not {"--embedding", "--embeddings"}.isdisjoint(model.entry.command or ())
+    ranks = not {"--rerank", "--reranking"}.isdisjoint(model.entry.command or ())
+    kind = "rerank" if ranks else "embedding" if embeds else "vlm"
     return Located(
-        weights.weigh(files), folder, architecture, found.kind, others, damage, described, context_length, capabilities
+        weights=weighed,
+        architecture=header.architecture or None,
+        details=described,
+        context_length=context_length,
+        capabilities=details.capabilities(kind, described),
+        cache_bytes=llama_cpp.cache_bytes(header, context_length or 0) if llama_cpp.is_served(model) else 0,
     )
-
-
-def _own_name(source: str, folder: Path) -> str:
-    in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return folder.parent.parent.name.rpartition("--")[2] if in_cache else Path(source).name or folder.name
-
-
-def _locate_command(model: Model, command: tuple[str, ...]) -> Located:
-    program = str(model.base / command[0]) if os.sep in command[0] else command[0]
-    if not shutil.which(program, path=model.entry.env.get("PATH")):
-        raise Unusable(f"{command[0]!r} is not a program on PATH, or can't be run")
-    files: dict[Path, None] = {}
-    for argument in command[1:]:
-        files |= dict.fromkeys(_weights_named(argument.partition("=")[2] or argument, model.base))
-    return Located(weights.weigh(files))
-
-
-def _weights_named(argument: str, base: Path) -> list[Path]:
-    path = base / os.path.expanduser(argument)
-    if os.path.isfile(path):
-        return list(filter(os.path.isfile, weights.shards_of(path))) if path.suffix in weights.SUFFIXES else []
-    if os.path.isdir(path):
-        # Without this test, any folder that a command mentions would be weighed with all the models in it.
-        return weights.in_folder(path) if (path / "config.json").exists() else []
-    snapshot = hub.cached_snapshot(argument) if HUB_ID.fullmatch(argument) else None
-    return weights.in_folder(snapshot) if snapshot and (snapshot / "config.json").exists() else []
-
-
-def why_unusable(found: Located | Unusable | None) -> str | None:
-    return str(found) if isinstance(found, Unusable) else found.damage if found else None
-
-
-def locate_all(models: list[Model]) -> dict[str, Located | Unusable | None]:
-    found: dict[str, Located | Unusable | None] = {}
-    for model in models:
-        try:
-            found[model.name] = locate(model)
-        except Unusable as error:
-            found[model.name] = error
-    return found

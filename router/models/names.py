@@ -1,5 +1,7 @@
-"""Which model a name means. Names are opaque: an exact match first, then a unique match ignoring case."""
+"""Which model a name means: an exact match, then a unique one ignoring case, then a discovered model's short name."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,10 +10,14 @@ from router.config import Config, Model
 from router.config.resolved import HUB_ID, LATEST, absolute
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
+from router.models import discover, llama_cpp
+from router.models.discover import Found
 from workers.contract.access import is_within
 from workers.contract.kinds import KINDS
 
 LONGEST_NAME = 1024
+_MOST_NAMED = 5
+_HOW_TO_ALLOW = "set `discover: true` in the registry, add it to `allow_unlisted`, or give it an entry"
 
 
 @dataclass(frozen=True)
@@ -26,12 +32,20 @@ def kinds_serving(route: str) -> list[str]:
     return [name for name, kind in KINDS.items() if route in kind.routes]
 
 
+def listed_models(config: Config) -> dict[str, Model]:
+    """The registry's models as they will run. It reads files."""
+    return {name: llama_cpp.served(model) for name, model in config.models.items()}
+
+
 class Names:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, listed: Iterable[Model] | None = None) -> None:
         self.config = config
         self.targets: dict[str, Target] = {}
         self._folded: dict[str, set[str]] = {}
-        for model in config.models.values():
+        self._by_source: dict[str, str] = {}  # so that the same weights get one worker, under whatever name
+        self._short: dict[str, set[str]] = {}
+        self._unusable: dict[str, str] = {}  # the cause, by each name of a discovered model that can't run
+        for model in config.models.values() if listed is None else listed:
             self.add(model)
 
     def add(self, model: Model) -> None:
@@ -40,64 +54,114 @@ class Names:
             priority = fields.pop("priority").lower() if isinstance(fields.get("priority"), str) else None
             self.targets[name] = Target(model, model.entry.defaults | fields, name, priority)
             self._folded.setdefault(name.casefold(), set()).add(name)
+        if source := _source(model):
+            self._by_source.setdefault(source, model.name)
 
     def remove(self, unlisted: str) -> None:
-        del self.targets[unlisted]
+        source = _source(self.targets.pop(unlisted).model) or ""
+        if self._by_source.get(source) == unlisted:
+            del self._by_source[source]
         self._folded[unlisted.casefold()].discard(unlisted)
         if not self._folded[unlisted.casefold()]:
             del self._folded[unlisted.casefold()]
 
-    def knows(self, name: str) -> bool:
-        return self._untagged(name).casefold() in self._folded
+    def take_discovered(self, found: Iterable[Found]) -> dict[str, Found]:
+        """Returns those that can run and have no entry, by name. Where a name is taken, the path stands in."""
+        added: dict[str, Found] = {}
+        for each in found:
+            forms = {each.model.name, each.group or each.model.name}
+            short = {form.casefold() for form in forms | {form.rpartition("/")[2] for form in forms}}
+            if each.problem:
+                self._unusable |= dict.fromkeys(short, each.problem)
+                continue
+            name = self.name_of(each.model)
+            if name is None:
+                name = each.source if each.model.name in self.targets else each.model.name
+                if name in self.targets or each.kind is None:
+                    continue
+                added[name] = each.under(self.config, name) if name != each.model.name else each
+                self.add(added[name].model)
+            for form in short:
+                self._short.setdefault(form, set()).add(name)
+        return added
 
-    def _untagged(self, name: str) -> str:
-        folded = name.casefold()
-        return name[: -len(LATEST)] if folded.endswith(LATEST) and folded not in self._folded else name
+    def name_of(self, model: Model) -> str | None:
+        """The name under which the same weights are served already."""
+        return self._by_source.get(_source(model) or "")
+
+    def knows(self, name: str) -> bool:
+        return bool(self._candidates(self._untagged(name)))
 
     def resolve(self, name: str) -> Target:
         """A target that may be an unlisted model not yet added."""
-        if target := self.targets.get(name):
+        if target := self.targets.get(name) or self.targets.get(name := self._untagged(name)):
             return target
-        name = self._untagged(name)
-        if target := self.targets.get(name):
+        candidates = self._candidates(name)
+        # A folder that is named by its path comes before a short name.
+        target = self.unlisted(name) if name.casefold() not in self._folded else None
+        if target and (target.model.folder or not candidates):
             return target
-        matches = self._folded.get(name.casefold(), set())
-        if len(matches) == 1:
-            return self.targets[min(matches)]
-        if not matches and (target := self.unlisted(name)):
-            return target
-        if matches:
-            hint = f" With case ignored it could be {' or '.join(map(repr, sorted(matches)))}."
-        elif not self.config.models and self.config.allow_unlisted:
-            hint = " Name a Hugging Face id such as 'openai/whisper-tiny', or a folder that exists."
-        else:
-            hint = did_you_mean(name, self.targets, most=3) + " GET /v1/models lists them all."
-        raise ApiError(404, "model_not_found", f"There is no model named {name[:200]!r}.{hint}")
+        if len(candidates) == 1:
+            return self.targets[candidates[0]]
+        raise ApiError(404, "model_not_found", f"There is no model named {name[:200]!r}.{self._hint(name, candidates)}")
 
     def default_for(self, route: str) -> str | None:
         defaults = self.config.settings.default_models
         return next((defaults[kind] for kind in kinds_serving(route) if kind in defaults), None)
 
+    def allows(self, unlisted: str) -> bool:
+        return self._allowed_source(unlisted) is not None
+
     def unlisted(self, name: str) -> Target | None:
-        source = self._allowed_source(name) if self.config.allow_unlisted and len(name) <= LONGEST_NAME else None
+        source = self._allowed_source(name)
         if source is None:
             return None
-        # The same weights get the same worker, under whatever name they are listed.
-        models = self.config.models.values()
-        listed = next((model.name for model in models if source in (model.entry.model, str(model.folder))), source)
-        if listed in self.targets:
-            return self.targets[listed]
-        return Target(self.config.model(source, Entry(model=source), listed=False), {}, source)
+        if target := self.targets.get(self._by_source.get(source, source)):
+            return target
+        model = llama_cpp.served(self.config.model(source, Entry(model=source), listed=False))
+        return self.targets.get(self.name_of(model) or source) or Target(model, {}, source)
+
+    def _untagged(self, name: str) -> str:
+        folded = name.casefold()
+        return name[: -len(LATEST)] if folded.endswith(LATEST) and folded not in self._folded else name
+
+    def _candidates(self, name: str) -> list[str]:
+        names = self._folded.get(name.casefold()) or self._short.get(name.casefold(), set())
+        return sorted(each for each in names if each in self.targets)
+
+    def _hint(self, name: str, candidates: list[str]) -> str:
+        if candidates:
+            how = "With case ignored it" if name.casefold() in self._folded else "It"
+            return f" {how} could be {' or '.join(map(repr, candidates[:_MOST_NAMED]))}."
+        if cause := self._unusable.get(name.casefold()):
+            return f" One is on disk, but it can't be loaded: {cause}."
+        if self.config.discover is None and len(name) <= LONGEST_NAME and discover.is_on_disk(name):
+            return f" One is on disk, but is not served under that name. To allow it, {_HOW_TO_ALLOW}."
+        if name.startswith(("/", "~", "./")) and "*" not in self.config.allow_unlisted:
+            # Whether the folder exists is not for every client to learn.
+            return " To serve a folder, add it to `discover` or `allow_unlisted` in the registry, or give it an entry."
+        near = did_you_mean(name, self.targets, most=3)
+        if not self.config.models and self.config.allow_unlisted:
+            return f"{near} Name a Hugging Face id such as 'openai/whisper-tiny', or a folder that exists."
+        return f"{near} GET /v1/models lists them all."
 
     def _allowed_source(self, name: str) -> str | None:
         globs = self.config.allow_unlisted
+        if not globs or len(name) > LONGEST_NAME:
+            return None
         try:
             path = absolute(name, self.config.base)
-            is_folder = path.is_dir() and is_within(path, [glob for glob in globs if glob[:1] == "/" or glob == "*"])
+            is_gguf = name.endswith(".gguf") and path.is_file()
+            is_local = is_gguf or path.is_dir()
+            is_allowed = is_local and is_within(path, [glob for glob in globs if glob[:1] == "/" or glob == "*"])
         except (OSError, RuntimeError, ValueError):
             return None
-        if is_folder:
-            return str(path)
+        if is_allowed:
+            return str(absolute(os.path.dirname(name), self.config.base) / os.path.basename(name) if is_gguf else path)
         allowed = HUB_ID.fullmatch(name) and any(fnmatchcase(name.casefold(), glob.casefold()) for glob in globs)
         # A folder of that name would be taken in place of the hub's model, and it isn't allowed.
-        return name if allowed and not path.is_dir() else None
+        return name if allowed and not is_local and not name.endswith(".gguf") else None
+
+
+def _source(model: Model) -> str | None:
+    return str(model.folder) if model.folder else model.entry.model

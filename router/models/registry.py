@@ -8,9 +8,10 @@ from collections.abc import Callable
 from router.config import Config, Model
 from router.errors import ApiError
 from router.memory.learned import Learned
-from router.models import blas
-from router.models.locate import Located, locate, locate_all, missing_extra, why_unusable
-from router.models.names import Names, kinds_serving
+from router.models import blas, details, routes
+from router.models.discovery import Discovery
+from router.models.locate import Located, NoSuchModel, locate, locate_all, why_unusable
+from router.models.names import Names, Target, listed_models
 from router.models.plan import LoadPlan
 from router.models.sizing import Sizing
 from router.scheduler.events import Configured, Event
@@ -23,20 +24,23 @@ class Registry:
     def __init__(self, config: Config, learned: Learned, dispatch: Callable[[Event], None]) -> None:
         self.config = config
         self.names = Names(config)
-        self.models: dict[str, Model] = {}  # listed, and unlisted ones that a client has named
+        self.models: dict[str, Model] = {}  # listed, discovered, and unlisted ones that a client has named
         self.located: dict[str, Located] = {}
         self._learned, self._dispatch = learned, dispatch
         self._sizing = Sizing(config, learned, self.located)
+        self._discovery: Discovery | None = None
+        self._discovered: set[str] = set()
+        self._has_forgotten = False  # a discovered model, which the next search may find unchanged
 
     async def apply(self, config: Config) -> None:
         """Put a configuration in force, or raise ConfigError and change nothing."""
         await asyncio.to_thread(blas.openblas)
-        fresh = [model for model in config.models.values() if not self._keeps_files(model)]
-        found = await asyncio.to_thread(locate_all, fresh)
-        names, models = Names(config), dict(config.models)
+        models = await asyncio.to_thread(listed_models, config)
+        found = await asyncio.to_thread(locate_all, [each for each in models.values() if not self._keeps_files(each)])
+        names = Names(config, models.values())
         for name, old in self.models.items():
-            target = None if old.listed or name in names.targets else names.unlisted(name)
-            if target and target.model.name == name:
+            was_named = not (old.listed or name in self._discovered or name in names.targets)
+            if was_named and (target := names.unlisted(name)) and target.model.name == name:
                 models[name] = target.model
                 names.add(target.model)
         located = {name: self.located[name] for name, model in models.items() if self._keeps_files(model)}
@@ -46,35 +50,51 @@ class Registry:
         for name, files in found.items():
             if problem := why_unusable(files):
                 log.warning("%s can't be loaded: %s", name, problem)
-        managed = {name: model for name, model in models.items() if not model.entry.url}
-        removed = tuple(self.models.keys() - managed.keys())
-        self.config, self.names, self.models, self.located, self._sizing = config, names, models, located, sizing
-        profiles = tuple(sizing.profile(model, located.get(name)) for name, model in managed.items())
-        self._dispatch(Configured(profiles, removed, sizing.limits()))
+        self.config, self._sizing = config, sizing
+        self._discovery = Discovery(config, self._take_discovered, self._discovery)
+        removed = self._replace(names, models, located)
+        self._publish(list(self.models), Configured(removed=removed, limits=sizing.limits()))
+        self._discovery.begin()
 
-    def _keeps_files(self, model: Model) -> bool:
-        return model.name in self.located and self.is_current(model)
+    async def refresh(self) -> None:
+        """Look for models that have come or gone on disk. It waits 2 s at most, and not at all without `discover`."""
+        if self._discovery:
+            await self._discovery.refresh()
+        if self._has_forgotten:
+            self._take_discovered()
+
+    async def resolve(self, name: str) -> Target:
+        """Like `names.resolve`, but it looks on disk again before it raises ApiError."""
+        try:
+            return self.names.resolve(name)
+        except ApiError:
+            if self.config.discover is None:
+                raise
+        await self.refresh()
+        return self.names.resolve(name)
 
     def is_current(self, model: Model) -> bool:
         return model.name in self.models and self.models[model.name].identity == model.identity
+
+    def is_real(self, name: str) -> bool:
+        """False for a name that a client may have made up."""
+        return name in self.located or name in self.config.models
 
     def admit(self, unlisted: Model) -> None:
         self.models[unlisted.name] = unlisted
         self.names.add(unlisted)
         self.publish(unlisted.name)
 
-    def is_real(self, name: str) -> bool:
-        """False for a name that a client may have made up."""
-        return name in self.located or name in self.config.models
-
     def forget(self, unlisted: str) -> None:
         del self.models[unlisted]
         self.names.remove(unlisted)
+        self._has_forgotten |= unlisted in self._discovered
+        self._discovered.discard(unlisted)
         self._dispatch(Configured(removed=(unlisted,)))
 
     def publish(self, name: str) -> None:
-        if (model := self.models.get(name)) and not model.entry.url:
-            self._dispatch(Configured((self._sizing.profile(model, self.located.get(name)),)))
+        if name in self.models:
+            self._publish([name], Configured())
 
     def set_working_set(self, size_bytes: int) -> None:
         if size_bytes != self._learned.working_set_bytes:
@@ -89,56 +109,84 @@ class Registry:
 
     def warm_targets(self) -> list[tuple[str, str | None]]:
         """What a spare should import. mlx-vlm would multiply its size, so it is left out unless nothing else runs."""
+        used = {history.name for history in self._learned.histories.values()}
         targets: list[tuple[str, str | None]] = []
         for name, model in self.models.items():
             files = self.located.get(name, Located(kind=model.entry.kind))
-            if model.builtin and files.kind and not model.entry.env:
+            # A disk may hold a hundred architectures that nobody asks for.
+            if model.builtin and files.kind and not model.entry.env and (name not in self._discovered or name in used):
                 targets.append((files.kind, files.architecture))
-        if self.config.allow_unlisted or not targets:
+        if self.config.allow_unlisted or self.config.discover is not None or not targets:
             targets += [(kind, None) for kind in ("chat", "stt", "tts")]
         light = [target for target in targets if not KINDS[target[0]].extra]
         return list(dict.fromkeys(light or targets))
 
     def check_route(self, name: str, route: str, may_switch: Callable[[], bool]) -> None:
-        """Refuse a route that the model's worker wouldn't serve, before anything is loaded or evicted for it."""
-        model, files = self.models[name], self.located.get(name)
-        kind = files.kind if files else model.entry.kind
-        if not model.builtin or (kind and route in KINDS[kind].routes):
-            return
-        fitting = kinds_serving(route)
-        if not fitting:
-            raise ApiError(404, "unknown_route", f"{name!r} is a built-in model, and none of those serves {route}.")
-        if files is None and kind is None:
-            return  # its files will tell
-        other = next((each for each in fitting if files and each in files.other_kinds), None)
-        advice = missing_extra(other or fitting[0])
-        if files and other and not advice and (kind is None or may_switch()):
-            self.located[name] = dataclasses.replace(files, kind=other)
+        """Refuse a route that the model's worker wouldn't serve. Where its files tell no kind, the route decides it."""
+        files = self.located.get(name)
+        if (kind := routes.kind_for(self.models[name], files, route)) and files:
+            if files.kind and not may_switch():
+                raise routes.wrong_kind(name, files.kind, route)
+            self.located[name] = _as_kind(files, kind)
             self.publish(name)
-            return
-        serves = f"a model of kind {kind}, which serves {', '.join(KINDS[kind].routes)}" if kind else "of another kind"
-        remedy = (
-            f"{route} needs kind {' or '.join(fitting)}: name such a model, or set `kind: {fitting[0]}` on this one"
-        )
-        raise ApiError(400, "wrong_kind", f"{name!r} is {serves}. {remedy}." + (f" Also, {advice}" if advice else ""))
 
     async def relocate(self, model: Model) -> Located | None:
-        """Read a model's files again. Raises Unusable."""
+        """Read a model's files again. None if something has to be downloaded first. Raises Unusable."""
         files = None
         try:
             files = await asyncio.to_thread(locate, model)
         finally:
             if self.is_current(model):
                 self._set_files(model.name, files)
-        return files
+        if files is None and model.name in self._discovered and not self.names.allows(model.name):
+            raise NoSuchModel("it is no longer on disk. `mlx-swap pull` fetches it again")
+        return None if files and files.to_fetch and not files.damage else files
+
+    def _keeps_files(self, model: Model) -> bool:
+        return model.name in self.located and self.is_current(model)
+
+    def _take_discovered(self) -> None:
+        models = {name: model for name, model in self.models.items() if name not in self._discovered}
+        located = {name: files for name, files in self.located.items() if name in models}
+        old_models, old_located = self.models, self.located
+        removed = self._replace(Names(self.config, models.values()), models, located)
+        changed = [
+            name
+            for name in self._discovered
+            if old_models.get(name) is not self.models[name] or old_located.get(name) is not self.located[name]
+        ]
+        if changed or removed:
+            self._publish(changed, Configured(removed=removed))
+
+    def _replace(self, names: Names, models: dict[str, Model], located: dict[str, Located]) -> tuple[str, ...]:
+        """Put these in force, with the discovered models added. Returns the names that the scheduler is to drop."""
+        discovered = names.take_discovered(self._discovery.found if self._discovery else [])
+        for name, found in discovered.items():
+            assert isinstance(found.files, Located)
+            # What was read for a load is newer than the search, unless that has read the folder again since.
+            is_same = self.models.get(name) is found.model and name in self.located
+            models[name], located[name] = found.model, self.located[name] if is_same else found.files
+        removed = tuple(name for name in self.models if name not in models or models[name].entry.url)
+        self.names, self.models, self.located = names, models, located
+        self._discovered, self._has_forgotten = set(discovered), False
+        return removed
+
+    def _publish(self, names: list[str], event: Configured) -> None:
+        models = (self.models[name] for name in names)
+        profiles = [self._sizing.profile(each, self.located.get(each.name)) for each in models if not each.entry.url]
+        self._dispatch(dataclasses.replace(event, profiles=tuple(profiles)))
 
     def _set_files(self, name: str, files: Located | None) -> None:
         old = self.located.get(name)
         if files is None:
             self.located.pop(name, None)
-        elif old and old.kind in files.other_kinds:
-            self.located[name] = dataclasses.replace(files, kind=old.kind)  # a route has decided it
+        elif old and old.kind and old.kind in files.other_kinds:
+            self.located[name] = _as_kind(files, old.kind)
         else:
             self.located[name] = files
         if self.located.get(name) != old:
             self.publish(name)
+
+
+def _as_kind(files: Located, kind: str) -> Located:
+    return dataclasses.replace(files, kind=kind, capabilities=details.capabilities(kind, files.details))

@@ -35,7 +35,8 @@ class Sizing:
 
     def limits(self) -> Limits:
         config, settings = self._config, self._config.settings
-        can_use_spare = bool(config.allow_unlisted) or any(map(_uses_spare, config.models.values()))
+        is_open = bool(config.allow_unlisted) or config.discover is not None
+        can_use_spare = is_open or any(map(_uses_spare, config.models.values()))
         return Limits(
             max_resident=settings.max_resident_models or math.inf,
             budget_bytes=self.budget_bytes,
@@ -66,7 +67,7 @@ class Sizing:
         return Profile(
             name=model.name,
             revision=f"{model.revision}:{located.kind if located else None}",
-            fetched=located is not None and not located.damage and (located.kind is not None or not model.builtin),
+            fetched=located is not None and _is_ready(model, located),
             expected_bytes=expected,
             least_bytes=least,
             declared=entry.memory is not None,
@@ -106,10 +107,14 @@ class Sizing:
         return 0, None
 
 
+def _is_ready(model: Model, located: Located) -> bool:
+    return not (located.damage or located.to_fetch or (model.builtin and located.kind is None))
+
+
 def _estimate(located: Located, float32: bool) -> int:
     weights = located.weights
     if located.kind is None:
-        return int(weights.size_bytes * WEIGHTS_FACTOR) + COMMAND_RUNTIME_BYTES
+        return int(weights.size_bytes * WEIGHTS_FACTOR) + located.cache_bytes + COMMAND_RUNTIME_BYTES
     widened = weights.half_precision_bytes if float32 else 0
     return int((weights.size_bytes + widened) * WEIGHTS_FACTOR) + RUNTIME_BYTES[KINDS[located.kind].extra]
 

@@ -4,11 +4,13 @@ import json
 import math
 import os
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from router.models import gguf
 from router.units import format_size
 
 MLX_SUFFIXES = (".safetensors", ".npz", ".pth")
@@ -38,7 +40,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def in_folder(folder: Path) -> list[Path]:
     """Files of the one format that a loader would prefer, since repos often hold the same weights in several."""
-    files = sorted(_walk(folder, _DEEPEST_FOLDER))
+    files = under(folder)
     for suffix in SUFFIXES:
         if chosen := [path for path in files if path.suffix == suffix]:
             has_standard = any(path.name.startswith("model") for path in chosen)
@@ -46,15 +48,24 @@ def in_folder(folder: Path) -> list[Path]:
     return []
 
 
+def under(folder: Path) -> list[Path]:
+    return sorted(_walk(folder, _DEEPEST_FOLDER))
+
+
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.startswith("."):
                 continue
-            if entry.is_file():
+            if os.path.isfile(entry):  # unlike the entry's own test, this raises nothing at a loop of links
                 yield Path(entry.path)
-            elif depth and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
+            elif depth and os.path.isdir(entry) and os.access(entry, os.R_OK | os.X_OK):
                 yield from _walk(Path(entry.path), depth - 1)
+
+
+def has_own_weights(folder: Path) -> bool:
+    """Whether MLX's weights lie in the folder itself. Those below it are voices, adapters or parts."""
+    return any(path.suffix in MLX_SUFFIXES for path in _walk(folder, 0))
 
 
 def missing_shards(folder: Path) -> list[str]:
@@ -82,20 +93,35 @@ def weigh(files: Iterable[Path]) -> Weights:
 
 def damage(folder: Path, files: Iterable[Path]) -> str | None:
     """What would surely fail a load. A voice or an adapter beside the model's own weights wouldn't."""
-    beside = [path for path in files if path.parent == folder and path.suffix == ".safetensors"]
-    for path in [path for path in beside if path.name.startswith("model")] or beside:
-        try:
-            header_bytes, described = _read_header(path)
-            data_bytes = max((each["data_offsets"][1] for each in described.values()), default=0)
-            missing = header_bytes + data_bytes - path.stat().st_size
-        except _BAD_HEADER:
-            with path.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                    return f"{path} is only a Git LFS pointer. Run `git lfs pull` there"
-            return f"{path} is not a safetensors file. Delete the model and download it again"
-        if missing > 0:
-            return f"{path} is cut short by {format_size(missing)}. Delete the model and download it again"
-    return None
+    beside = [path for path in files if path.parent == folder]
+    own = [path for path in beside if path.name.startswith("model")] or beside
+    return next(filter(None, map(file_damage, own)), None)
+
+
+def file_damage(path: Path, *, strict: bool = True) -> str | None:
+    """Unless `strict`, a file that doesn't begin as its format should is left to the program that reads it."""
+    size_bytes, advice = path.stat().st_size, "Delete the model and download it again"
+    try:
+        missing_bytes = _least_bytes(path) - size_bytes
+    except EOFError:
+        return f"{path} is cut short. {advice}"
+    except _BAD_HEADER:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                return f"{path} is only a Git LFS pointer. Run `git lfs pull` there"
+        return f"{path} is not a {path.suffix[1:]} file. {advice}" if strict or not size_bytes else None
+    return f"{path} is cut short by {format_size(missing_bytes)}. {advice}" if missing_bytes > 0 else None
+
+
+def _least_bytes(path: Path) -> int:
+    if path.suffix == ".gguf":
+        return gguf.read(path).least_bytes
+    if path.suffix == ".npz" and not zipfile.is_zipfile(path):  # an archive's index is at its end
+        raise ValueError("not an archive")
+    if path.suffix != ".safetensors":
+        return 0
+    header_bytes, described = _read_header(path)
+    return header_bytes + int(max((each["data_offsets"][1] for each in described.values()), default=0))
 
 
 def tensors(path: Path) -> dict[str, dict[str, Any]]:

@@ -6,8 +6,9 @@ import signal
 import pytest
 
 from router.models.hub import cached_snapshot
-from tests.support.hub import fake_model
+from tests.support.hub import PROCESSOR_FILES, fake_model, whisper_conversion
 from tests.support.models import MINILM
+from tests.support.router import wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +16,7 @@ def own_cache(hub, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(hub.cache))
 
 
+@pytest.mark.slow
 def test_a_real_model_is_pulled_into_a_cache_that_the_hubs_client_can_use(cli, hub):
     from huggingface_hub import try_to_load_from_cache
 
@@ -24,7 +26,7 @@ def test_a_real_model_is_pulled_into_a_cache_that_the_hubs_client_can_use(cli, h
 
 
 def test_only_what_mlx_reads_is_fetched_and_only_once(cli, hub):
-    others = dict.fromkeys(["pytorch_model.bin", "onnx/config.json", "modeling.py", "README.md"], b"unwanted")
+    others = dict.fromkeys(["pytorch_model.bin", "onnx/config.json", "modeling.py", "demo.mp4"], b"unwanted")
     hub.publish("acme/one", fake_model() | others)
     assert cli("pull", "acme/one", env=hub.env).stdout.startswith("downloaded acme/one")
     assert cli("pull", "acme/one", env=hub.env).stdout == "acme/one is up to date\n"
@@ -92,3 +94,39 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_stalled_download(cli, hub, lis
         pulling.send_signal(signal.SIGINT)
         assert pulling.wait(60) == 130
     assert cached_snapshot("acme/one") is None
+
+    hub.release()
+    cli("pull", "acme/one", env=hub.env)
+    assert (cached_snapshot("acme/one") / "model.safetensors").read_bytes() == fake_model(large=True)[
+        "model.safetensors"
+    ]
+
+
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_a_file_whose_transfer_failed_goes_on_where_it_stopped(cli, hub, is_spoilt):
+    files = fake_model(large=True)
+    hub.publish("acme/one", files)
+    hub.hold()
+    pulling = cli.start("pull", "acme/one", env=hub.env)
+    wait_for(lambda: any(part.stat().st_size >= 10 * 2**20 for part in hub.cache.rglob("*.kept.incomplete")))
+    hub.broken.add("model.safetensors")
+    hub.drop()
+    assert pulling.wait(60) == 1
+    [part] = hub.cache.rglob("*.incomplete")
+    if is_spoilt:
+        part.write_bytes(bytes(part.stat().st_size))
+
+    hub.broken.clear()
+    hub.requests.clear()
+    cli("pull", "acme/one", env=hub.env)
+    assert hub.resumed_at == [10 * 2**20] and hub.transfers() == ["model.safetensors"] * (1 + is_spoilt)
+    assert (cached_snapshot("acme/one") / "model.safetensors").read_bytes() == files["model.safetensors"]
+    assert not list(hub.cache.rglob("*.incomplete"))
+
+
+def test_a_whisper_conversion_is_pulled_with_the_processor_that_it_lacks(cli, hub):
+    hub.publish("acme/whisper-mlx", whisper_conversion())
+    hub.publish("openai/whisper-tiny", {name: name.encode() for name in (*PROCESSOR_FILES, "model.safetensors")})
+    assert "from openai/whisper-tiny" in cli("pull", "acme/whisper-mlx", env=hub.env).stdout
+    assert hub.transfers() == sorted([*whisper_conversion(), *PROCESSOR_FILES])
+    assert cli("pull", "acme/whisper-mlx", env=hub.env).stdout == "acme/whisper-mlx is up to date\n"

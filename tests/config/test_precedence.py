@@ -51,3 +51,13 @@ def test_serves_flags_reach_the_running_router(router):
     status = router.status()
     assert (status["max_resident_models"], status["memory"]["budget_bytes"]) == (4, 3 * 10**9)
     assert 3000 < status["models"][0]["expires_in_seconds"] <= 4000
+
+
+def test_models_are_discovered_with_no_registry_on_loopback_or_where_asked(read, tmp_path):
+    assert load(Sources(environ={})).discover == () and read("port: 1").discover is None
+    assert load(Sources(flags={"host": "0.0.0.0"}, environ={}, no_auth=True)).discover is None
+    assert load(Sources(environ={"MLX_SWAP_DISCOVER": "false"})).discover is None
+    assert read("port: 1", {"MLX_SWAP_DISCOVER": "a, /b"}).discover == (tmp_path / "a", tmp_path.parents[-1] / "b")
+    flags = {"discover": "true", "wyoming_port": "off", "api_keys": "k", "admin_keys": ""}
+    config = read("wyoming_port: 1\nadmin_keys: [a]", flags=flags)
+    assert (config.discover, config.settings.wyoming_port, [each.key for each in config.keys]) == ((), None, ["k"])

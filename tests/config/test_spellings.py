@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from router import memory
+from router.config import Key
 from router.units import format_duration, format_size
 
 PLAIN = """\
@@ -58,6 +59,12 @@ def test_the_way_a_file_was_saved_changes_nothing(read, saved):
         ("allow_remote_media", "Yes", True),
         ("eviction", "LRU", "lru"),
         ("api_keys", "0123", ("0123",)),
+        ("prefetch", "off", "off"),
+        ("wyoming_port", "off", None),
+        ("wyoming_port", "0", 0),
+        ("prompt_store_size", "auto", None),
+        ("discover", "Yes", True),
+        ("discover", "~/models", ("~/models",)),
     ],
 )
 def test_a_value_is_read_as_it_was_meant(read, key, written, value):
@@ -108,6 +115,47 @@ def test_a_command_is_split_before_its_variables_are_filled_in(read):
     command = read(text, {"FILE": "my model.gguf", "PORT": "1"}).models["a"].entry.command
     home = str(Path.home() / "x")
     assert command == ("serve", "--port", "${PORT}", "-m", "my model.gguf", "--title", "two words", home, "${KEPT}")
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        ">\n  serve ${PORT}\n    -m 'a b'\n  # --ctx 4096\n  --temp 0.7",
+        ">-\n  serve ${PORT}\n  # it's off: --ctx 4096\n  -m 'a\n  b'\n\n  --temp 0.7\n",
+        "> # serve\n  serve ${PORT}  # the port\n  -m a\\ b\n  --temp 0.7 # warm",
+        "|\n  serve ${PORT} \\ \n  -m 'a b' \\\t\n  --temp \\  # warm\n  0.7 \\\n",
+        '>\n  serve \\\n  ${PORT} \\ \n  -m "a b" \\\n  --temp \\\n  0.7',
+        "serve \\\n  ${PORT} -m 'a b'\n  --temp \\\n  0.7",
+        "serve ${PORT} \\ -m a' 'b \\ --temp 0.7",
+        "'serve ${PORT} \\\n  -m \"a b\" # name\n  --temp 0.7'",
+        "&anchor >\n  serve ${PORT}\n  #--ctx 4096\n  -m 'a b' --temp 0.7",
+    ],
+    ids=range(9),
+)
+def test_a_commands_comments_and_backslashes_end_with_their_line(read, written):
+    config = read("models:\n a:\n  command: " + written.replace("\n", "\n  "))
+    assert config.models["a"].entry.command == ("serve", "${PORT}", "-m", "a b", "--temp", "0.7")
+
+
+def test_a_hash_in_quotes_or_in_a_word_is_text(read):
+    config = read("models:\n a:\n  command: |\n   serve ${PORT} a#b '#' '' \"one\n   # two\" ${PROMPT_STORE}")
+    assert config.models["a"].entry.command[2:] == ("a#b", "#", "", "one\n# two", "${PROMPT_STORE}")
+
+
+def test_a_key_may_be_plain_or_have_a_name_a_priority_and_models(read):
+    config = read("""
+        api_keys: [0123, {key: b, name: jobs, priority: Low, models: [fast, Q*]}]
+        admin_keys: {key: c}
+        models: {a: {model: a/b, aliases: [fast]}, qwen: {model: a/c}}
+        """)
+    plain, jobs, admin = config.keys
+    assert (plain, admin) == (Key("0123"), Key("c", admin=True)) and (jobs.name, jobs.priority) == ("jobs", "low")
+    assert jobs.allows("fast", "a") and jobs.allows("qwen") and not jobs.allows("a") and plain.allows("a")
+
+
+def test_keys_that_start_with_x_hold_anchors_and_are_not_read(read):
+    config = read("x-warm: &warm {temperature: 0.9}\nx-note: ${UNSET}\nmodels: {a: {model: a/b, defaults: *warm}}")
+    assert config.models["a"].entry.defaults == {"temperature": 0.9}
 
 
 def test_an_entry_can_borrow_from_another(read):

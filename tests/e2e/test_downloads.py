@@ -6,13 +6,19 @@ import pytest
 
 from tests.support.hub import HELD_AT_BYTES, Hub, fake_model
 from tests.support.models import RERANKER, snapshot
-from tests.support.router import is_running, wait_for
+from tests.support.router import CHAT, is_running, wait_for
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def hub(tmp_path):
     with Hub(tmp_path / "huggingface") as hub:
         yield hub
+
+
+def chat(router, name):
+    return router.client.post(CHAT, json={"model": name, "messages": [{"role": "user", "content": "Hello"}]})
 
 
 def downloaders(router):
@@ -78,7 +84,7 @@ def test_a_failed_or_unknown_download_evicts_nothing_and_makes_no_label(router, 
         ("acme/invented", 404, "the hub has no such model"),
         ("other/forbidden", 404, "There is no model named"),
     ]:
-        answer = router.ask(name)
+        answer = chat(router, name)
         assert (answer.status_code, cause in answer.json()["error"]["message"]) == (status, True), answer.text
 
     assert router.model("a")["pid"] == pid and router.metric("evictions_total") == 0
@@ -96,6 +102,7 @@ def test_a_download_ends_with_the_router_and_is_completed_later(router, hub, end
     router.start(env=hub.env, models={"big": {"model": "acme/big", "preload": True}}, spare_workers=0)
     assert hub.holding.wait(60)
     wait_for(lambda: len(list(hub.cache.glob("*/snapshots/*/*"))) == 3)
+    wait_for(lambda: any(part.stat().st_size == 10 * 2**20 for part in hub.cache.rglob("*.incomplete")))
     tree = [each.pid for each in router.tree()]
     assert downloaders(router)
     router.process.send_signal(ending)
@@ -107,6 +114,7 @@ def test_a_download_ends_with_the_router_and_is_completed_later(router, hub, end
     router.start(env=hub.env)
     wait_for(lambda: "downloaded big" in router.log)
     assert hub.transfers() == ["config.json", "model.safetensors", "tokenizer.json", "vocab.txt", "vocab.txt"]
+    assert hub.resumed_at == [10 * 2**20]
     assert not list(hub.cache.rglob("*.incomplete"))
 
 
@@ -114,7 +122,7 @@ def test_removing_a_model_from_the_registry_ends_its_download(router, hub, threa
     hub.publish("acme/big", fake_model(large=True))
     hub.hold()
     router.start(env=hub.env, models={"big": {"model": "acme/big"}}, spare_workers=0)
-    answer = threads.submit(router.ask, "big")
+    answer = threads.submit(chat, router, "big")
     assert hub.holding.wait(60)
     [pid] = downloaders(router)
     router.write(models={})

@@ -1,15 +1,15 @@
 """Finding and weighing a model's files."""
 
 import fcntl
-import json
 import sys
 
 import pytest
 
 from router.config import Config
 from router.config.schema import Entry, Settings
-from router.models import hub
+from router.models import hub, resume
 from router.models.locate import Unusable, locate
+from tests.support.hub import fake_model, safetensors, write_files
 
 SNAPSHOT = "hub/models--acme--one/snapshots/abc"
 
@@ -49,7 +49,8 @@ def test_the_weights_that_a_command_names_are_weighed(find, sizes, arguments, to
     [
         ({}, "is not a folder"),
         ({"m/config.json": 2}, "has no weight files"),
-        ({"m/model.gguf": 9}, "Serve it with a `command`"),
+        ({"m/model.onnx": 9}, "serve it with a `command`"),
+        ({"m/a.gguf": 9, "m/b.gguf": 9}, "Name the one to run, out of: a.gguf, b.gguf"),
         ({"m/model-00001-of-00002.safetensors": 9}, "lacks model-00002-of-00002.safetensors"),
     ],
 )
@@ -58,16 +59,11 @@ def test_a_folder_that_cannot_be_loaded_says_why(find, sizes, cause):
         find(sizes, model="./m")
 
 
-def safetensors(data_bytes):
-    header = json.dumps({"__metadata__": {}, "w": {"dtype": "F16", "shape": [4], "data_offsets": [0, 8]}}).encode()
-    return len(header).to_bytes(8, "little") + header + bytes(data_bytes)
-
-
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("model.safetensors", safetensors(5), "cut short by 3 B"),
-        ("model.safetensors", safetensors(0)[:20], "not a safetensors file"),
+        ("model.safetensors", safetensors(bytes(8))[:-3], "cut short by 3 B"),
+        ("model.safetensors", safetensors(bytes(8))[:20], "not a safetensors file"),
         ("model.safetensors", b"", "not a safetensors file"),
         ("model.safetensors", b"<!DOCTYPE html>", "not a safetensors file"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -76,16 +72,32 @@ def safetensors(data_bytes):
     ],
 )
 def test_damage_to_the_models_own_weights_is_found_without_a_load(find, tmp_path, name, content, cause):
-    (tmp_path / "m/voices").mkdir(parents=True)
-    (tmp_path / "m/model.safetensors").write_bytes(safetensors(8))
-    (tmp_path / "m" / name).write_bytes(content)
+    write_files(tmp_path / "m", fake_model() | {name: content})
     damage = find({}, model="./m").damage
     assert cause in damage if cause else damage is None
 
 
-@pytest.mark.parametrize("left", ["config.json", "model-00001-of-00002.safetensors", "pytorch_model.bin"])
-def test_what_another_program_left_in_the_cache_is_not_taken_for_the_model(find, left):
-    assert find({f"{SNAPSHOT}/{left}": 9}, model="acme/one") is None
+@pytest.mark.parametrize(
+    "left",
+    [
+        "config.json",
+        "model-00001-of-00002.safetensors config.json tokenizer.json",
+        "pytorch_model.bin config.json tokenizer.json",
+        "voices/af_heart.safetensors",
+        "voices/af_heart.safetensors config.json",
+        "model.safetensors",
+        "model.safetensors config.json",
+    ],
+)
+def test_what_another_program_left_in_the_cache_is_not_taken_for_the_model(find, tmp_path, left):
+    write_files(tmp_path / SNAPSHOT, {name: fake_model().get(name, b"weights") for name in left.split()})
+    assert find({}, model="acme/one") is None
+
+
+def test_what_a_finished_download_lacks_is_named_and_not_downloaded_again(find, tmp_path):
+    write_files(tmp_path / SNAPSHOT, {name: data for name, data in fake_model().items() if name != "tokenizer.json"})
+    write_files(hub.locks_folder("acme/one"), {hub.whole_mark("acme/one", "abc").name: b""})
+    assert "lacks a tokenizer" in find({}, model="acme/one").damage
 
 
 def test_abandoned_parts_are_removed_but_not_one_that_is_being_written(find, tmp_path):
@@ -93,5 +105,5 @@ def test_abandoned_parts_are_removed_but_not_one_that_is_being_written(find, tmp
     find({f"{blobs}/dead.1.incomplete": 9, f"{blobs}/live.2.incomplete": 9, f"{locks}/live.lock": 0}, url="http://h")
     with (tmp_path / locks / "live.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        hub.remove_abandoned_parts("acme/one")
+        resume.remove_parts("acme/one")
     assert [path.name for path in (tmp_path / blobs).iterdir()] == ["live.2.incomplete"]

@@ -1,11 +1,14 @@
+import importlib
 import json
+import pkgutil
 
 import pytest
 
 from router.config import Config
 from router.config.schema import Entry, Settings
-from router.models import detect
-from router.models.locate import Unusable, locate
+from router.models import backends
+from router.models.locate import locate
+from tests.support.hub import safetensors
 from tests.support.models import MINILM, RERANKER, SMOLLM, SMOLVLM, WHISPER, snapshot
 
 
@@ -20,7 +23,8 @@ def located(source, listed=True, **entry):
 def write(folder, config):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors").write_bytes(b"weights")
+    (folder / "model.safetensors").write_bytes(safetensors(bytes(8)))
+    (folder / "tokenizer.json").write_text("{}")
     return folder
 
 
@@ -36,7 +40,18 @@ GEMMA = declares("gemma3", "Gemma3ForConditionalGeneration", vision_config={}, t
 )
 def test_a_real_models_kind_is_told_from_its_files(repo_id, kind):
     folder = snapshot(repo_id)
-    assert (located(repo_id).kind, located(repo_id).folder) == (kind, folder)
+    assert (located(repo_id).kind, located(repo_id).folder, located(repo_id).damage) == (kind, folder, None)
+
+
+def test_clients_are_told_a_real_models_length_abilities_and_make():
+    for repo_id in (SMOLLM, SMOLVLM, MINILM):
+        snapshot(repo_id)
+    chat, eyes, vectors = located(SMOLLM), located(SMOLVLM), located(MINILM)
+    assert (chat.context_length, chat.capabilities) == (8192, ("completion", "tools"))
+    assert (chat.details.parameter_size, chat.details.quantization, chat.details.family) == ("134.5M", "BF16", "llama")
+    assert "vision" in eyes.capabilities and (vectors.context_length, vectors.capabilities) == (256, ("embedding",))
+    assert located(SMOLLM, options={"context_length": 512}).context_length == 512
+    assert located(SMOLLM, kind="vlm").damage is None
 
 
 @pytest.mark.parametrize(
@@ -46,6 +61,7 @@ def test_a_real_models_kind_is_told_from_its_files(repo_id, kind):
         ("parakeet-tdt-0.6b-v3", {"target": "nemo.collections.asr.models.EncDecRNNTBPEModel", "encoder": {}}, "stt"),
         ("whisper-large-v3-turbo", {"model_type": "whisper", "n_mels": 128}, "stt"),
         ("orpheus-3b-0.1-ft-4bit", LLAMA, "tts"),
+        ("3b-de-ft-research_release", LLAMA | {"vocab_size": 156940}, "tts"),
         ("Soprano-1.1-80M-bf16", QWEN, "tts"),
         ("Spark-TTS-0.5B-bf16", declares("qwen2", "Qwen2ForCausalLM"), "tts"),
         ("tada-1b", LLAMA | {"acoustic_dim": 512}, "tts"),
@@ -76,20 +92,33 @@ def test_a_parent_folders_name_is_no_hint_but_a_snapshots_repo_is(tmp_path):
     assert located(write(tmp_path / "models--owner--Kokoro-82M/snapshots/0123abc", KOKORO)).kind == "tts"
 
 
-def test_a_given_kind_wins_and_only_an_unlisted_models_route_may_change_it(tmp_path):
+def test_a_given_kind_wins_and_no_route_may_change_one_that_the_files_tell(tmp_path):
     folder = write(tmp_path / "my-voice", LLAMA)
     assert located(folder, kind="tts").kind == "tts"
-    assert not located(folder).other_kinds and "tts" in located(folder, listed=False).other_kinds
+    assert not located(folder).other_kinds and not located(folder, listed=False).other_kinds
+
+
+def test_where_the_files_tell_no_kind_a_route_may_choose_among_those_that_can_run_it(tmp_path):
+    found = located(write(tmp_path / "plain", declares("bert", "BertModel")))
+    assert (found.kind, found.damage) == (None, None) and "embedding" in found.other_kinds
+    assert not {"chat", "stt", "tts", "rerank", "separation"} & set(found.other_kinds)
 
 
 def test_without_all_of_its_extra_kokoro_is_refused_with_the_install_step_before_any_load(tmp_path, monkeypatch):
-    monkeypatch.setitem(detect.EXTRA_MODULES, "kokoro", ("phonemizer", "not_an_installed_package"))
-    with pytest.raises(Unusable, match=r"pip install 'mlx-swap\[kokoro\]'"):
-        located(write(tmp_path / "Kokoro-82M-bf16", {"istftnet": {}}))
+    monkeypatch.setitem(backends.EXTRA_MODULES, "kokoro", ("phonemizer", "not_an_installed_package"))
+    assert "phonemizer-fork>=" in located(write(tmp_path / "Kokoro-82M-bf16", {"istftnet": {}})).damage
 
 
 def test_without_the_vlm_extra_gemma_runs_as_chat_and_an_embedder_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setitem(detect.EXTRA_MODULES, "vlm", ("not_an_installed_package",))
+    monkeypatch.setitem(backends.EXTRA_MODULES, "vlm", ("not_an_installed_package",))
     assert located(write(tmp_path / "gemma-3", GEMMA)).kind == "chat"
-    with pytest.raises(Unusable, match="need the vlm extra"):
-        located(write(tmp_path / "an-embedding", QWEN))
+    assert "need the vlm extra" in located(write(tmp_path / "an-embedding", QWEN)).damage
+
+
+@pytest.mark.parametrize(("kind", "module"), [("chat", "mlx_lm.utils"), ("vlm", "mlx_vlm.utils")])
+@pytest.mark.slow
+def test_the_architectures_read_from_a_backends_files_are_those_that_it_imports(kind, module):
+    upstream = importlib.import_module(module)
+    models = importlib.import_module(module.replace("utils", "models"))
+    names = {each.name for each in pkgutil.iter_modules(models.__path__) if not each.name.startswith("_")} - {"base"}
+    assert backends.model_types(kind) >= names | upstream.MODEL_REMAPPING.keys() > set()

@@ -60,3 +60,23 @@ def test_an_allowed_folder_cannot_be_left_by_dots_or_links(names, tmp_path):
 def test_a_route_finds_the_default_of_a_kind_that_serves_it(names):
     known = names(models={"eyes": {"model": "a/b"}}, default_models={"vlm": "eyes"})
     assert (known.default_for("/v1/chat/completions"), known.default_for("/v1/audio/speech")) == ("eyes", None)
+
+
+def test_latest_means_the_name_itself_unless_a_model_has_that_very_name(names):
+    known = names(models={name: {"model": f"a/{name[-1]}"} for name in ("chat", "old", "old:latest")})
+    assert [known.resolve(name).name for name in ("Chat:latest", "old:latest", "OLD:Latest")] == ["chat"] + [
+        "old:latest"
+    ] * 2
+    assert refusal(known, "chat:v2") and Names(Config(Settings())).resolve("a/b:latest").name == "a/b"
+
+
+def test_an_aliass_priority_is_no_request_field_unless_it_is_a_number(names):
+    known = names(models={"a": {"model": "a/b", "aliases": {"now": {"priority": "High"}, "own": {"priority": 3}}}})
+    assert (known.resolve("now").priority, known.resolve("now").defaults) == ("high", {})
+    assert (known.resolve("own").priority, known.resolve("own").defaults) == (None, {"priority": 3})
+
+
+def test_a_glob_holds_under_a_folder_with_brackets_in_its_name(tmp_path):
+    (tmp_path / "Disk [1]/models/one").mkdir(parents=True)
+    config = Config(Settings(allow_unlisted=["./models/*"]), tmp_path / "Disk [1]/registry.yaml")
+    assert Names(config).resolve("models/one").model.folder == tmp_path / "Disk [1]/models/one"

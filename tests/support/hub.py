@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 # The hub's client reports progress every 10 MiB, so a transfer is held just past that.
 HELD_AT_BYTES = 11 * 2**20
+PROCESSOR_FILES = ("preprocessor_config.json", "tokenizer_config.json", "tokenizer.json")
 
 
 class Hub:
@@ -18,12 +20,14 @@ class Hub:
     def __init__(self, folder):
         self.cache = Path(folder) / "hub"
         self.requests = []
+        self.resumed_at = []  # where each request for the rest of a file began
         self.gated = {}  # the token that opens each gated repo
         self.broken = set()  # names of files that can't be had
         self.lists_sizes = True
         self.holding = threading.Event()
         self._flowing = threading.Event()
         self._flowing.set()
+        self._dropping = False
         self._repos = {}
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -64,6 +68,11 @@ class Hub:
     def release(self):
         self._flowing.set()
 
+    def drop(self):
+        """Break off the transfers that are being held."""
+        self._dropping = True
+        self.release()
+
     def transfers(self):
         """The names of the files that have been asked for, with repeats."""
         paths = (path for method, path in self.requests if method == "GET" and "/resolve/" in path)
@@ -96,7 +105,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(404, "EntryNotFound")
         if file in hub.broken and self.command == "GET":
             return self._refuse(410, "Gone")
-        return self._send(200, files[file][0], {"ETag": f'"{files[file][1]}"', "X-Repo-Commit": commit})
+        data, headers = files[file][0], {"ETag": f'"{files[file][1]}"', "X-Repo-Commit": commit}
+        if asked := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
+            hub.resumed_at.append(start := int(asked[1]))
+            return self._send(
+                206, data[start:], headers | {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
+            )
+        return self._send(200, data, headers)
 
     do_HEAD = do_GET
 
@@ -115,11 +130,38 @@ class _Handler(BaseHTTPRequestHandler):
                 if len(body) > HELD_AT_BYTES and not hub._flowing.is_set():
                     hub.holding.set()
                     hub._flowing.wait()
+                    if hub._dropping:
+                        return
                 self.wfile.write(body[HELD_AT_BYTES:])
 
 
 def fake_model(version="1", large=False):
-    """The files of a chat model that downloads like a real one, but would not load."""
+    """The files of a chat model that look whole, but would not load."""
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "version": version}
-    weights = version.encode() * (HELD_AT_BYTES + 10**6 if large else 1000)
+    weights = safetensors(version.encode() * (HELD_AT_BYTES + 10**6 if large else 1000))
     return {"config.json": json.dumps(config).encode(), "model.safetensors": weights, "tokenizer.json": b"{}"}
+
+
+def whisper_conversion():
+    """Laid out as mlx-community's are, with no tokenizer. It would not load."""
+    config = {"model_type": "whisper", "n_vocab": 51865, "n_mels": 80}
+    return {"config.json": json.dumps(config).encode(), "weights.safetensors": safetensors(bytes(8))}
+
+
+def safetensors(data):
+    tensor = {"dtype": "F16", "shape": [len(data) // 2], "data_offsets": [0, len(data)]}
+    header = json.dumps({"__metadata__": {}, "w": tensor}).encode()
+    return len(header).to_bytes(8, "little") + header + data
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def put_in_cache(cache, repo_id, files):
+    """As another program's download would leave it. Returns the snapshot."""
+    repo = write_files(cache / f"models--{repo_id.replace('/', '--')}", {"refs/main": b"a" * 40})
+    return write_files(repo / "snapshots" / ("a" * 40), files)

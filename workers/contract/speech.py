@@ -7,8 +7,6 @@ packages, such as `whisper`. These functions read the disk, so keep them off the
 import ast
 import importlib.util
 import re
-import shlex
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +15,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from workers.contract.kinds import EXTRA_MODULES, install_step
+from workers.contract.installing import install_packages, install_step
+from workers.contract.kinds import EXTRA_MODULES
 from workers.contract.options import Options
 
 # For each kind, the part of mlx-audio that has its families.
@@ -163,12 +162,8 @@ def _missing_packages(kind: str, found: str) -> str | None:
         return f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}"
     needed = PACKAGES.get((kind, found), {})
     if missing := sorted({needed[module] for module in needed if not importlib.util.find_spec(module)}):
-        return f"{found} models need {' and '.join(missing)}. Install with: {package_step(*missing)}"
+        return f"{found} models need {' and '.join(missing)}. Install with: {install_packages(*missing)}"
     return None
-
-
-def package_step(*requirements: str) -> str:
-    return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
 
 
 def _why_not_options(kind: str, found: str, options: Mapping[str, Any]) -> str | None:

@@ -1,0 +1,106 @@
+"""What a `command` shows without running it: its program, and the weights that its arguments name."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from router.config import Model
+from router.config.resolved import HUB_ID
+from router.models import gguf, hub, weights
+
+LLAMA_SERVER = "llama-server"
+
+# With one of these in a command, its paths are another machine's or folder's, or the program fetches the files itself.
+_ELSEWHERE = {"docker", "podman", "nerdctl", "container", "ssh", "kubectl", "chroot", "bwrap", "flatpak", "apptainer"}
+_ELSEWHERE |= {
+    "-C",
+    "--chdir",
+    "-hf",
+    "-hfr",
+    "--hf-repo",
+    "-mu",
+    "--model-url",
+    "--mmproj-url",
+    "-dr",
+    "--docker-repo",
+}
+_MODEL_FLAGS = {"-m", "--model", "--model-path", "-md", "--model-draft", "--draft-model", "--mmproj", "--adapter-path"}
+# What follows these is a name, a script's text, or a file that the program writes.
+_OTHER_FLAGS = re.compile(r"-a|-\w*c|--.*(alias|name|out|output|save|cache|log|events|key).*")
+_INTERPRETERS = re.compile(r"python[\d.]*|node|sh|bash|zsh")
+
+
+def missing(model: Model) -> str | None:
+    """The program, script or weights that it names and that aren't there."""
+    command = model.entry.command or ()
+    program = str(model.base / command[0]) if os.sep in command[0] else command[0]
+    if not shutil.which(program, path=model.entry.env.get("PATH")):
+        advice = ". Install llama.cpp, as with `brew install llama.cpp`" if command[0] == LLAMA_SERVER else ""
+        return f"{command[0]!r} is not a program on PATH, or can't be run{advice}"
+    script = command[1] if len(command) > 1 and _INTERPRETERS.fullmatch(Path(program).name) else ""
+    if script.endswith((".py", ".js", ".mjs", ".sh")) and not os.path.exists(model.base / script):
+        return f"its command names {model.base / script}, which doesn't exist"
+    if not _ELSEWHERE.isdisjoint(word.partition("=")[0] for word in (Path(program).name, *command[1:])):
+        return None
+    arguments = list(_arguments(command))
+    # A relative path may start from a folder that the program is told of, as with `--models-dir`.
+    starts = [model.base, *(model.base / value for _, value in arguments if os.path.isdir(model.base / value))]
+    for flag, value in arguments:
+        if _names_weights(flag, value) and not any(os.path.exists(start / value) for start in starts):
+            return f"its command names {model.base / value}, which doesn't exist"
+    return None
+
+
+def weights_named(model: Model) -> list[Path]:
+    named = (_weights_at(value, model.base) for _, value in _arguments(model.entry.command or ()))
+    return list(dict.fromkeys(path for paths in named for path in paths))
+
+
+def damage(model: Model, files: list[Path]) -> str | None:
+    """Another program may read a format that only looks like ours, so only sure signs count."""
+    is_llama_server = Path((model.entry.command or ("",))[0]).name == LLAMA_SERVER
+    for path in files:
+        if absent := [shard for shard in weights.shards_of(path) if not shard.exists()]:
+            return f"{path.parent} lacks {absent[0].name}"
+        if cause := weights.file_damage(path, strict=is_llama_server):
+            return cause
+    return None
+
+
+def main_gguf(model: Model, files: list[Path]) -> Path | None:
+    named = [model.base / value for flag, value in _arguments(model.entry.command or ()) if flag in ("-m", "--model")]
+    return next((path for path in (*named, *files) if path in files and gguf.is_model(path)), None)
+
+
+def value_of(model: Model, *flags: str) -> str | None:
+    return next((value for flag, value in _arguments(model.entry.command or ()) if flag in flags), None)
+
+
+def _arguments(command: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Each argument's value, with the flag that it belongs to or else the word before it."""
+    for before, word in pairwise(command):
+        flag, _, value = word.partition("=")
+        is_path = "/" in flag  # a folder may have = in its name
+        yield (flag, os.path.expanduser(value)) if value and not is_path else (before, os.path.expanduser(word))
+
+
+def _names_weights(flag: str, value: str) -> bool:
+    if re.search(r"://|\$\{|[*?,]", value) or _OTHER_FLAGS.fullmatch(flag):
+        return False
+    if flag in _MODEL_FLAGS:
+        return value.endswith(weights.SUFFIXES) or value.startswith(("/", "./", "../"))
+    return value.endswith((".gguf", ".safetensors"))
+
+
+def _weights_at(value: str, base: Path) -> list[Path]:
+    path = base / value
+    if os.path.isfile(path):
+        return list(filter(os.path.isfile, weights.shards_of(path))) if path.suffix in weights.SUFFIXES else []
+    if os.path.isdir(path):
+        # Without this test, any folder that a command mentions would be weighed with all the models in it.
+        return weights.in_folder(path) if os.path.exists(path / "config.json") else []
+    snapshot = hub.snapshot(value) if HUB_ID.fullmatch(value) else None
+    return weights.in_folder(snapshot) if snapshot and (snapshot / "config.json").exists() else []
