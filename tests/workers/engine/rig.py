@@ -76,7 +76,7 @@ class Rig:
     def allow(self, room_bytes, most_room_bytes=None, make_way=False):
         self.limit_bytes, self.make_way = self.resting_bytes + room_bytes, make_way
         self.most_bytes = self.resting_bytes + (most_room_bytes or room_bytes)
-        self._answer(([{"serial": 0, "bytes": self.resting_bytes}] + self.said("want", "rest"))[-1])
+        self._answer([{"serial": 0, "bytes": self.resting_bytes}, *self.said("want", "rest")][-1])
 
     def _answer(self, question):
         granted = min(question["bytes"], self.limit_bytes)

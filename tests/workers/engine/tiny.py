@@ -47,7 +47,10 @@ SHAPES = {
         "block_auto_adjust_ff_dim": False,
     },
 }
-TEMPLATE = "{% for each in messages %}<{{ each.role }}>{{ each.content }}\n{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+TEMPLATE = (
+    "{% for each in messages %}<{{ each.role }}>{{ each.content }};{% endfor %}"
+    "{{ '<assistant>' if add_generation_prompt }}"
+)
 
 
 def build(folder, shape="plain", seed=0, **changes):

@@ -157,5 +157,8 @@ class Engine(Protocol):
         `resize_shape`. Raises `WorkerError` for media that the model can't take.
         """
 
+    def preparing_bytes(self, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str]) -> int:
+        """The memory that `prepare` takes, which its caller must hold. The images need not be decoded yet."""
+
     def submit(self, order: Order, deliver: Callable[[Event], None]) -> Running:
         """From any thread. The engine checks the prompt's length and ids, and reports progress and usage itself."""

@@ -45,11 +45,8 @@ class LmBackend(Backend):
         self.tokenizer = tokenizer.result()
         for model in models if spec.float32 else ():
             widen(model)  # what isn't a parameter
-        # Some architectures name a template or a tool format for the checkpoints that don't.
-        defaults = utils._tokenizer_defaults(Path(spec.path)) or {}
-        self.tokenizer.init_kwargs = {**defaults, **self.tokenizer.init_kwargs}
-        ends = config.get("eos_token_id")
-        ends = defaults.get("eos_token_ids") if ends is None else ends
+        if (ends := config.get("eos_token_id")) is None:
+            ends = (utils._tokenizer_defaults(Path(spec.path)) or {}).get("eos_token_ids")
         ends = [*(ends if isinstance(ends, list | tuple | set) else [ends]), self.tokenizer.eos_token_id]
         self.end_tokens = frozenset(token for token in ends if token is not None)
         self._depth = len(make_prompt_cache(self._model))

@@ -67,11 +67,10 @@ class ThreadedEngine:
     def prepare(
         self, text: str, images: Sequence[Any] = (), audio: Sequence[Any] = (), videos: Sequence[str] = (), **sizes: Any
     ) -> Prompt:
-        try:
-            with self._host.memory.hold(self._backend.preparing_bytes(images, audio, videos)):
-                return self._backend.prepare(text, images, audio, videos, sizes)
-        finally:
-            self._loop.post(lambda: None)  # if no order follows, the loop rests and so gives the memory back
+        return self._backend.prepare(text, images, audio, videos, sizes)
+
+    def preparing_bytes(self, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str]) -> int:
+        return self._backend.preparing_bytes(images, audio, videos)
 
     def submit(self, order: Order, deliver: Callable[[Event], None]) -> Running:
         try:
@@ -117,14 +116,11 @@ class ThreadedEngine:
         spec, settings = self._spec, self._settings
         refusals = govern_remote_code(spec.trust_remote_code, checkpoint.text_config(spec.path))
         identity, before_bytes = self._identity(), mx.get_active_memory()
+        adapter, draft = self._plain(settings.adapter_path), self._plain(settings.draft_model)
         try:
             self._backend = backend = make_backend(
                 dataclasses.replace(spec, path=str(plain_folder(spec.path, spec))),
-                dataclasses.replace(
-                    settings,
-                    adapter_path=self._plain(settings.adapter_path),
-                    draft_model=self._plain(settings.draft_model),
-                ),
+                dataclasses.replace(settings, adapter_path=adapter, draft_model=draft),
             )
         except Exception as error:
             if refusals:
