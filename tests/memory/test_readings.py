@@ -1,5 +1,6 @@
 """Each platform's readings, from files and buffers laid out as its documentation describes."""
 
+import mmap
 import os
 import struct
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pytest
 from router import memory
 from router.memory.darwin import DarwinMeter
 from router.memory.linux import LinuxMeter
+from router.memory.steady import SteadyMeter
 from router.memory.wired import Baseline, WiredWatch
 
 GIB = 2**30
@@ -74,7 +76,7 @@ class LibSystem:
         # rusage_info_v0, field by field: uuid, user and system time, two wakeup counts, pageins, wired size,
         # resident size, footprint, start and exit time.
         self.rusage = struct.pack("=16s10Q", b"u" * 16, 11, 12, 13, 14, 15, 16, resident, footprint, 17, 18)
-        self.level = level
+        self.level, self.figures = level, {}
 
     def proc_pid_rusage(self, pid, flavor, buffer):
         if (pid, flavor) != (42, 0):
@@ -83,8 +85,10 @@ class LibSystem:
         return 0
 
     def sysctlbyname(self, name, value, size, *_):
-        assert name == b"kern.memorystatus_vm_pressure_level" and size.contents.value >= 4
-        value.contents.value = self.level
+        figure = {b"kern.memorystatus_vm_pressure_level": self.level, **self.figures}.get(name)
+        if figure is None or size.contents.value < (4 if figure < 2**32 else 8):
+            return -1
+        value.contents.value = figure
         return 0
 
 
@@ -101,6 +105,26 @@ def test_on_macos_the_kernels_pressure_level_is_a_warning(level, warned):
     reading = SimpleNamespace(total=32 * GIB, available=9 * GIB, wired=5 * GIB)
     system = DarwinMeter(LibSystem(level=level), lambda: reading).system()
     assert system == memory.SystemMemory(32 * GIB, 9 * GIB, warned, 5 * GIB)
+
+
+def psutil_on_macos_27():
+    raise RuntimeError("host_statistics64(HOST_VM_INFO64) syscall failed: (ipc/mig) array not large enough")
+
+
+def test_where_psutil_raises_on_macos_the_kernels_own_figures_are_read():
+    library = LibSystem(level=2)
+    pages = {b"vm.page_free_count": 1000, b"vm.page_pageable_external_count": 200, b"vm.page_purgeable_count": 0}
+    library.figures = {b"hw.memsize": 32 * GIB, **pages}
+    assert DarwinMeter(library, psutil_on_macos_27).system() == memory.SystemMemory(
+        32 * GIB, 1200 * mmap.PAGESIZE, True
+    )
+
+
+def test_with_no_reading_at_all_the_machines_size_is_still_known_and_one_warning_is_given(caplog):
+    meter = SteadyMeter(lambda: DarwinMeter(LibSystem(), psutil_on_macos_27))
+    readings = {meter.system() for _ in range(3)}
+    assert [(each.total_bytes, each.is_fresh) for each in readings] == [(psutil.virtual_memory().total, False)]
+    assert caplog.text.count("can't read the system's memory") == 1
 
 
 def after_exit():
