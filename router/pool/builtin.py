@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from router import tasks
+from router.errors import OUTPUT_MARK
 from router.models import blas
 from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
@@ -110,7 +111,7 @@ class BuiltinWorker(Worker):
         await self.process.exited.wait()
         self._channel.receive()
         if self._failure:
-            return f"{self.process.describe_exit()}: {self._failure}"
+            return f"{self.process.describe_exit()}.{OUTPUT_MARK}{self._failure}"
         return f"{self.process.describe_exit()}.{self.start_hint()}"
 
     async def close(self) -> None:

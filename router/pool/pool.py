@@ -41,7 +41,7 @@ class Pool:
         self.on_change: set[Callable[[], None]] = set()  # called when any model's state has changed
         self.subscribers: list[Callable[[Report], None]] = []
 
-        self.learned, self.launcher, self.scheduler = learned, Launcher(), Scheduler(events.Limits())
+        self.learned, self.launcher, self._scheduler = learned, Launcher(), Scheduler(events.Limits())
         self.store, self.stalls = PromptStore(self.launcher), Stalls(self.dispatch)
         self.leases: dict[int, Lease] = {}
         around = Surroundings(
@@ -49,8 +49,7 @@ class Pool:
         )
         self.fleet = Fleet(around, self.registry, learned, journal)
         self._files = ModelFiles(around, self.registry, journal, self._leases_of, self._forget_if_made_up)
-        self.downloads = self._files.downloads
-        self.view = View(self.scheduler, self.registry, self.fleet, self.downloads, self.leases, self.clock)
+        self.view = View(self._scheduler, self.registry, self.fleet, self._files.downloads, self.leases, self.clock)
         self._events: deque[events.Event] = deque()
         self._last_ticket = 0
         self._remotes: dict[str, Endpoint] = {}
@@ -98,7 +97,9 @@ class Pool:
             self.dispatch(events.Wedged(lease.worker.id, cause))
 
     def output(self, name: str) -> Output | None:
-        return self.fleet.outputs.get(name)
+        workers = (worker for worker in self.fleet.workers.values() if worker.plan and worker.name == name)
+        # A model that has left the registry keeps its output for as long as its worker runs.
+        return self.fleet.outputs.get(name) or next((worker.output for worker in workers), None)
 
     def processes_of(self, lease: Lease) -> list[psutil.Process]:
         return self.launcher.trees.scan().get(lease.worker.owner, []) if lease.worker else []
@@ -197,7 +198,7 @@ class Pool:
             return
         while self._events:
             try:
-                for command in self.scheduler.handle(self._events[0], self.clock.now()):
+                for command in self._scheduler.handle(self._events[0], self.clock.now()):
                     try:
                         self._carry_out[type(command)](command)
                     except Exception as error:
@@ -259,7 +260,8 @@ class Pool:
 
     def _announce_change(self) -> None:
         for callback in self.on_change:
-            callback()
+            with tasks.logging_errors("telling of a change"):
+                callback()
 
     def _report(self, report: Report) -> None:
         for subscriber in self.subscribers:

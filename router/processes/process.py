@@ -116,8 +116,14 @@ class Process:
 
     async def kill(self) -> None:
         """The last resort, for when `stop` has failed. It needs no reading, thread or descriptor."""
-        send_signal([ProcessGroup(-self.pid)], signal.SIGKILL)
+        group = ProcessGroup(-self.pid)
+        send_signal([group], signal.SIGKILL)
         await self.exited.wait()
+        # Zombies that nobody reaps keep a group in being, though they hold no memory.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DEFAULT_GRACE_SECONDS):
+                while is_alive(group):
+                    await asyncio.sleep(_LONGEST_POLL_SECONDS)
         self._release()
 
     async def _living(self) -> list[Member]:

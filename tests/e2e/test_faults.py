@@ -4,14 +4,18 @@ import contextlib
 import itertools
 import json
 import os
+import resource
 import shlex
 import signal
 import socket
 import subprocess
+import sys
 
 import httpx
+import psutil
 import pytest
 
+from tests.support.models import SMOLLM, snapshot
 from tests.support.router import (
     CHAT,
     IN_OWN_SESSION,
@@ -108,6 +112,20 @@ def test_a_healthy_worker_whose_inference_hangs_gives_504_and_is_replaced(router
     pid = router.ask("a").json()["pid"]
     assert router.ask("a", sleep=600).status_code == 504
     assert router.ask("a").json()["pid"] != pid
+
+
+def test_a_hung_worker_is_replaced_though_every_client_gives_up_before_stall_timeout(router):
+    router.start(models={"a": router.standin("a", stall_timeout=2)})
+    hung = psutil.Process(router.ask("a").json()["pid"])
+    hung.suspend()
+
+    def impatient_answer():
+        with contextlib.suppress(httpx.TimeoutException):
+            return router.client.post(CHAT, json={"model": "a"}, timeout=0.5)
+
+    assert wait_for(impatient_answer).json()["pid"] != hung.pid
+    assert not is_running(hung.pid)
+    assert router.metric("worker_crashes_total", model="a") == 1
 
 
 def test_the_stall_clock_of_a_command_starts_at_its_first_byte_and_any_byte_resets_it(router):
@@ -224,3 +242,53 @@ def test_no_worker_is_blamed_for_the_time_that_the_machine_slept(router, threads
         process.resume()
     assert answer.result().text.endswith("[DONE]\n\n")
     assert router.metric("worker_crashes_total") == 0
+
+
+@contextlib.contextmanager
+def connected(router, count, head=b"GET /health HTTP/1.1\r\n"):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            with contextlib.suppress(ConnectionError):
+                stack.enter_context(socket.create_connection(("127.0.0.1", router.port))).sendall(head)
+        yield
+
+
+needs_prlimit = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can change another process's limits")
+
+
+@needs_prlimit
+def test_a_ttl_that_fires_with_no_descriptor_left_still_frees_its_place(router):
+    router.start(max_resident_models=1, models={"a": router.standin("a", idle_ttl=2), "b": router.standin("b")})
+    pid, process = router.ask("a").json()["pid"], psutil.Process(router.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    wait_for(lambda: "evicted a (idle)" in router.log)
+    assert not is_running(pid)
+    process.rlimit(psutil.RLIMIT_NOFILE, limits)
+    assert router.ask("b").status_code == 200
+    router.process.terminate()
+    assert router.process.wait(30) == 0
+
+
+@needs_prlimit
+def test_more_clients_than_descriptors_leave_enough_for_a_swap(router, threads):
+    router.start(max_resident_models=1, fair_wait=0, models={name: router.standin(name) for name in "ab"})
+    psutil.Process(router.process.pid).rlimit(psutil.RLIMIT_NOFILE, (256, 256))
+    threads.submit(router.ask, "a", sleep=3)
+    router.wait_until("a", in_flight=1)
+    waiter = threads.submit(router.ask, "b")
+    router.wait_until("b", queued=1)
+    with connected(router, 400):
+        assert waiter.result().status_code == 200
+    assert "refusing connections beyond 42" in router.log
+
+
+def test_a_built_in_worker_starts_with_1100_clients_connected(router):
+    router.start(spare_workers=0, models={"chat": {"model": str(snapshot(SMOLLM))}})
+    with connected(router, 1100, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"):
+        wait_for(lambda: psutil.Process(router.process.pid).num_fds() > 1100)
+        answer = router.ask("chat", messages=[{"role": "user", "content": "Hello"}], max_tokens=2)
+        assert answer.json()["usage"]["completion_tokens"] == 2
+        assert int(psutil.Process(router.model("chat")["pid"]).cmdline()[-1]) > 1023

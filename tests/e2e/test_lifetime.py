@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.models import SMOLLM, snapshot
@@ -75,6 +76,29 @@ def test_a_guard_that_is_killed_is_replaced(router):
     (first := guard_of(router)).kill()
     wait_for(lambda: guard_of(router) not in (None, first))
     kill_and_expect_nothing_left(router)
+
+
+def test_a_suspended_guard_is_woken_and_holds_up_no_shutdown(router):
+    router.start(models={"a": router.standin("a")})
+    router.ask("a")
+    tree, guard = router.tree(), guard_of(router)
+    guard.suspend()
+    wait_for(lambda: guard.status() != psutil.STATUS_STOPPED)
+    guard.suspend()
+    router.process.terminate()
+    assert router.process.wait(30) == 0
+    assert not any(is_running(process.pid) for process in tree)
+    assert not list(Path(router.env["TMPDIR"]).glob("mlx-swap-*"))
+
+
+@pytest.mark.parametrize("closed", ["<&-", "<&- >&-"], ids=["stdin", "stdin and stdout"])
+def test_the_router_serves_and_ends_cleanly_with_standard_streams_closed(router, closed):
+    (wrapper := router.folder / "closed.sh").write_text(f'#!/bin/sh\nexec {shlex.quote(MLX_SWAP)} "$@" {closed}\n')
+    wrapper.chmod(0o700)
+    router.start(program=wrapper, models={"a": router.standin("a")})
+    assert router.ask("a").status_code == 200
+    router.process.terminate()
+    assert router.process.wait(30) == 0
 
 
 def test_after_a_kill_and_a_restart_on_the_same_port_no_old_worker_answers(router):
