@@ -14,6 +14,8 @@ models:
     command: >
       llama-server --port ${PORT} --ctx-size 32768 --jinja
       --model ~/models/Qwen2.5-Coder-7B-Instruct-Q4_K_M.gguf
+      --slot-save-path ${PROMPT_STORE}
+    # With that last line, its conversations are saved at an eviction and restored at the next load.
     # The file's size says nothing of the context's cache, so the whole is declared.
     memory: 8GB
 

@@ -27,6 +27,8 @@ from tests.support.router import (
     wait_for,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def message(response):
     return response.json()["error"]["message"]

@@ -14,6 +14,8 @@ import pytest
 from tests.support.models import SMOLLM, snapshot
 from tests.support.router import IN_OWN_SESSION, MLX_SWAP, clean_environment, is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def own_temporary_folder(monkeypatch):

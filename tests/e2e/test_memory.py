@@ -14,6 +14,7 @@ import pytest
 from router import memory
 from tests.support.router import is_running, rss_bytes, wait_for
 
+pytestmark = pytest.mark.slow
 MB = 10**6
 
 

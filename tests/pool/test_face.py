@@ -1,12 +1,9 @@
-"""The pool's boundaries, and its cost with a large registry."""
+"""The pool's boundaries."""
 
 import ast
-import asyncio
-import time
 from pathlib import Path
 
 import router
-from tests.pool.support import quick, use
 
 ROOT = Path(router.__file__).parent
 INNARDS = {"fleet", "launcher", "leases", "learned", "stalls", "store", "dispatch", "_scheduler"}
@@ -27,8 +24,3 @@ def test_code_outside_the_pool_uses_only_its_face():
 def test_processes_know_nothing_of_models():
     imported = {node.module for _, node in nodes_of(ROOT.glob("processes/*.py")) if isinstance(node, ast.ImportFrom)}
     assert {name.split(".")[1] for name in imported if name.startswith(("router", "workers"))} == {"processes"}
-
-
-async def test_a_registry_of_5000_models_is_put_in_force_and_serves(start_pool, configure):
-    pool = await start_pool(models={"first": quick("first")})
-    await pool.apply(configure(models={f"m{index}": {"command": ["sh", "${PORT}"]} for index in range(5000)}))

@@ -152,7 +152,7 @@ async def test_a_check_that_fails_in_itself_is_answered_and_evicts_nothing(start
     pid = await use(pool, "a")
     monkeypatch.setattr(files, "CHECK_SECONDS", 0.1)
     check = raising(RuntimeError("injected")) if outcome == "raises" else lambda *_: asyncio.Event().wait()
-    monkeypatch.setattr(Registry, "check", check)
+    monkeypatch.setattr(Registry, "relocate", check)
     with pytest.raises(ApiError, match=r"injected|could not be read within"):
         await use(pool, "b")
     assert await use(pool, "a") == pid
