@@ -1,9 +1,11 @@
-"""/v1/chat/completions behaves alike on the two kinds that serve it."""
+"""The chat API behaves alike over the two engines."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import pytest
+from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.models import SMOLLM, snapshot
@@ -20,7 +22,12 @@ def kind(request):
 
 @pytest.fixture(scope="module")
 def api(kind, tmp_path_factory):
-    with connect(kind, scripted.build(tmp_path_factory.mktemp("model")), options={"context_length": 300}) as clients:
+    folder = scripted.build(
+        tmp_path_factory.mktemp("model") / "Disk [1]/mödel *?",
+        template="{{ reasoning_effort }}{{ extra }}" + scripted.TEMPLATE,
+        added=["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
+    )
+    with connect(kind, folder, options={"context_length": 300, "max_tokens": 200}) as clients:
         yield clients
 
 
@@ -40,6 +47,25 @@ def whole(api, content, **fields):
     return api.openai.chat.completions.create(model=NAME, messages=user(content), **fields).choices[0]
 
 
+def complete(api, prompt, **fields):
+    return Completion.model_validate(api.post(COMPLETIONS, prompt=prompt, **fields).json())
+
+
+def count(api, **body):
+    return api.post("/tokenize", **body).json()["count"]
+
+
+def as_json(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def strict(parameters):
+    return [{"type": "function", "function": {"name": "weather", "parameters": parameters, "strict": True}}]
+
+
+COMPLETIONS = "/v1/completions"
+CITY = {"type": "object", "properties": {"city": {"enum": ["Lima"]}}, "required": ["city"], "additionalProperties": False}
+NAMED = {"type": "function", "function": {"name": "weather"}}
 both_ways = pytest.mark.parametrize("ask", [whole, streamed])
 
 
@@ -48,6 +74,7 @@ def test_a_message_cut_short_in_the_middle_of_an_emoji_is_answered(api):
     assert api.http.post("/v1/chat/completions", content=body).json()["choices"]
 
 
+@pytest.mark.slow
 def test_a_real_model_names_the_capital_of_france_and_reuses_the_prompt(smollm):
     first, second = (smollm.chat("What is the capital of France?", max_tokens=10).json() for _ in range(2))
     assert "Paris" in first["choices"][0]["message"]["content"]
@@ -55,8 +82,32 @@ def test_a_real_model_names_the_capital_of_france_and_reuses_the_prompt(smollm):
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] > first["usage"]["prompt_tokens"] / 2
 
 
-def test_tools_are_refused_by_a_model_that_has_no_format_for_them(smollm):
-    assert "tool-call format" in error_of(smollm.chat("Hi", tools=TOOLS), 400)["message"]
+@pytest.mark.slow
+def test_a_real_model_with_no_tool_format_makes_a_forced_call_and_reads_its_result(smollm):
+    asked = user("What is the weather in Paris?")
+    tools = strict(scripted.WEATHER["parameters"] | {"required": ["city"]})
+    choice = smollm.post("/v1/chat/completions", messages=asked, tools=tools, tool_choice=NAMED).json()["choices"][0]
+    (call,) = choice["message"]["tool_calls"]
+    assert (json.loads(call["function"]["arguments"]), choice["finish_reason"]) == ({"city": "Paris"}, "tool_calls")
+    history = [*asked, choice["message"], {"role": "tool", "tool_call_id": call["id"], "content": "Sunny"}]
+    assert count(smollm, messages=history, tools=tools) > count(smollm, messages=asked, tools=tools) + 30
+
+
+@pytest.mark.slow
+def test_a_real_model_fills_a_schema(smollm):
+    schema = CITY | {"properties": {"city": {"type": "string", "maxLength": 20}}}
+    text = smollm.say("Which city is the capital of France? Answer in JSON.", response_format=as_json(schema))
+    jsonschema.validate(json.loads(text), schema)
+    assert "Paris" in text
+
+
+@pytest.mark.slow
+def test_a_real_model_continues_a_message_and_a_completion_with_their_spaces(smollm):
+    messages = [*user("What is the capital of France?"), {"role": "assistant", "content": "The capital of France is"}]
+    answer = smollm.post("/v1/chat/completions", messages=messages, continue_final_message=True, max_tokens=1).json()
+    assert answer["choices"][0]["message"]["content"] == " Paris"
+    assert complete(smollm, "The capital of France is", max_tokens=1).choices[0].text == " Paris"
+    assert "fill-in-the-middle" in error_of(smollm.post(COMPLETIONS, prompt="a", suffix="b"), 400)["message"]
 
 
 def test_an_answer_has_the_official_type(api):
@@ -129,7 +180,13 @@ def test_an_answer_ends_when_the_context_is_full(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_longer_than_the_context_is_refused_before_any_stream(api, stream):
-    assert error_of(api.chat("x" * 300, stream=stream), 400)["code"] == "context_length_exceeded"
+    error = error_of(api.chat("x" * 300, stream=stream), 400)
+    assert (error["code"], error["prompt_tokens"], error["context_length"]) == ("context_length_exceeded", 300, 300)
+
+
+def test_a_limit_of_minus_one_is_no_limit(api):
+    assert api.chat("[forever]").json()["usage"]["completion_tokens"] == 200
+    assert api.chat("[forever]", max_tokens=-1).json()["usage"]["total_tokens"] == 300
 
 
 @both_ways
@@ -193,7 +250,9 @@ def test_requests_that_share_a_batch_get_their_own_answers(api):
 @pytest.mark.parametrize(
     "field",
     [
-        {"n": 2},
+        {"best_of": 2},
+        {"chat_template": "a"},
+        {"truncate_prompt_tokens": 5},
         {"functions": [{"name": "f"}]},
         {"modalities": ["text", "audio"]},
         {"guided_regex": "a+"},
@@ -212,6 +271,11 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(api, field):
 @pytest.mark.parametrize(
     "field",
     [
+        {"n": 9},
+        {"tool_choice": "required"},
+        {"response_format": {"type": "json_schema"}},
+        {"continue_final_message": True},
+        {"messages": user([{"type": "image_url", "image_url": "/nowhere.png"}])},
         {"stop": [1]},
         {"stop": {"a": 1}},
         {"max_tokens": 0},
@@ -256,6 +320,169 @@ def test_a_body_that_is_not_a_json_object_gets_400(api, body):
     assert error_of(api.http.post("/v1/chat/completions", content=body), 400)["code"] == "invalid_json"
 
 
-@pytest.mark.parametrize("path", ["/unload", "/v1/settings", "/v1/cluster/jobs", "/v1/embeddings", "/v1/models"])
+@pytest.mark.parametrize("path", ["/unload", "/v1/settings", "/v1/responses", "/v1/embeddings"])
 def test_only_the_kinds_own_routes_exist(api, path):
     assert "/v1/chat/completions" in error_of(api.post(path), 404)["message"]
+
+
+def test_the_stop_sequence_and_the_reasoning_tokens_are_reported(api):
+    answer = api.chat("[think]", stop=["zzz", " there"]).json()
+    assert answer["choices"][0]["stop_reason"] == " there"
+    assert answer["usage"]["completion_tokens_details"]["reasoning_tokens"] == 3
+    assert api.chat("[hello]").json()["choices"][0]["stop_reason"] is None
+
+
+def test_each_of_several_choices_is_its_own_and_streams_as_it_comes_whole(api):
+    fields = {"n": 8, "temperature": 1, "seed": 3, "max_tokens": 12}
+    answer = api.chat("[dice]", **fields).json()
+    texts = [choice["message"]["content"] for choice in answer["choices"]]
+    assert (len(set(texts)), answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (8, 1, 96)
+    with api.openai.chat.completions.stream(model=NAME, messages=user("[dice]"), **fields) as stream:
+        assert [each.message.content for each in stream.until_done().current_completion_snapshot.choices] == texts
+
+
+def test_each_token_of_an_emoji_has_its_own_bytes(api):
+    choice = whole(api, "[emoji]", logprobs=True)
+    assert choice.message.content == "🙂"
+    assert [score.bytes for score in choice.logprobs.content] == [[byte] for byte in "🙂".encode()]
+
+
+def test_text_parts_are_kept_apart(api):
+    parts = [{"type": "text", "text": "12"}, {"type": "text", "text": "34"}]
+    assert api.post("/tokenize", messages=user(parts)).json()["tokens"] == [IDS[piece] for piece in "12\n34"]
+
+
+@pytest.mark.parametrize("arguments", ['{"a": ', "", "[1]", '{"a": "\\ud83d"}'])
+def test_a_past_call_with_broken_arguments_does_not_end_the_conversation(api, arguments):
+    call = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    past = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "[hello]"}]
+    answer = api.post("/v1/chat/completions", messages=[*user("a"), *past], tools=TOOLS).json()
+    assert answer["choices"][0]["message"]["content"] == HELLO
+
+
+def test_a_malformed_tool_call_comes_back_as_text(api):
+    choice = api.chat("[garble]", tools=TOOLS).json()["choices"][0]
+    assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("{not json", "stop")
+
+
+def test_reasoning_effort_and_template_variables_reach_the_template(api):
+    fields = {"messages": user("[hello]"), "reasoning_effort": "low", "chat_template_kwargs": {"extra": "12345"}}
+    assert api.post("/v1/chat/completions", **fields).json()["usage"]["prompt_tokens"] == len("low12345") + 1
+    assert count(api, **fields) == len("low12345") + 1
+
+
+def test_tokens_are_counted_past_the_context_and_for_plain_text(api):
+    assert (count(api, messages=user("x" * 400)), count(api, prompt="abc"), count(api, content="ab")) == (400, 3, 2)
+    assert count(api, messages=user("x" * 4_000_000)) == 4_000_000
+
+
+@both_ways
+def test_a_schema_is_enforced_after_the_models_reasoning(api, ask):
+    message = ask(api, "[think]", response_format=as_json(CITY), reasoning_effort="low").message
+    assert (message.reasoning_content, json.loads(message.content)) == ("Hmm, there", {"city": "Lima"})
+
+
+@both_ways
+@pytest.mark.parametrize("choice", ["required", NAMED], ids=["required", "named"])
+def test_a_call_is_forced_on_a_model_that_would_rather_talk(api, ask, choice):
+    answer = ask(api, "[think]", tools=strict(CITY), tool_choice=choice, reasoning_effort="low")
+    assert [json.loads(call.function.arguments) for call in answer.message.tool_calls] == [{"city": "Lima"}]
+    assert (answer.message.reasoning_content, answer.finish_reason) == ("Hmm, there", "tool_calls")
+    assert not answer.message.content
+
+
+def test_a_strict_tool_binds_a_call_and_leaves_text_free(api):
+    calls = whole(api, "[call]", tools=strict(CITY)).message.tool_calls
+    assert {json.loads(call.function.arguments)["city"] for call in calls} == {"Lima"}
+    assert api.say("[hello]", tools=strict(CITY)) == HELLO
+
+
+def test_reasoning_ends_at_its_budget(api):
+    choice = whole(api, "[ponder]", extra_body={"thinking_budget": 4})
+    assert (choice.message.reasoning_content, choice.message.content) == (" so" * 4, "Done there too")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#"}, {"$ref": "#/$defs/absent"}, {"type": "nonesuch"}, {"type": "string", "pattern": "("}, {"not": {}}],
+    ids=str,
+)
+def test_a_schema_that_cannot_be_followed_gets_400(api, schema):
+    for fields in ({"response_format": as_json(schema)}, {"tools": strict(schema | {"type": "object", "not": {}})}):
+        assert error_of(api.chat("[hello]", stream=True, **fields), 400)["code"] == "invalid_schema"
+
+
+def test_in_one_batch_schemas_bind_and_fail_only_their_own_requests(api):
+    # This one compiles, and leaves no way on once its first key has been written.
+    dead_end = CITY | {"properties": {"city": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"$ref": "#/$defs/a"}}}
+    plain = {"content": "[forever]"}
+    bodies = [plain, *({"content": "[hello]", "response_format": as_json(each)} for each in (CITY, dead_end)), plain]
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        first, bound, failed, last = threads.map(lambda body: api.chat(**body), bodies)
+    assert [each.json()["choices"][0]["message"]["content"].split() for each in (first, last)] == [["la"] * 200] * 2
+    assert json.loads(bound.json()["choices"][0]["message"]["content"]) == {"city": "Lima"}
+    assert error_of(failed, 400)["code"] == "invalid_schema"
+    assert " la " not in failed.text
+
+
+@pytest.mark.parametrize("link", ["$ref", "allOf", "anyOf", "items"])
+def test_a_schema_of_thousands_of_links_does_not_end_the_worker(api, link):
+    def linked(to):
+        return {"$ref": to, "allOf": {"allOf": [to, {}]}, "anyOf": {"anyOf": [to]}, "items": {"items": to}}[link]
+
+    chain = {str(at): linked({"$ref": f"#/$defs/{at + 1}"}) for at in range(15_000)} | {"15000": {"const": 1}}
+    response = api.chat("[hello]", response_format=as_json({"$defs": chain, "$ref": "#/$defs/0"}), max_tokens=3)
+    assert response.status_code in (200, 400), response.text
+    assert api.say("[hello]") == HELLO
+
+
+@pytest.mark.parametrize("prompt", ["[hello]", ["[hello]"], [IDS["[hello]"]], [[IDS["[hello]"]]]], ids=str)
+def test_a_prompt_may_be_text_or_tokens(api, prompt):
+    answer = complete(api, prompt)
+    assert (answer.model, answer.choices[0].text, answer.choices[0].finish_reason) == (NAME, HELLO, "stop")
+
+
+def test_a_completion_streams_echoes_and_stops(api):
+    events = events_of(api.post(COMPLETIONS, prompt="[hello]", stream=True, echo=True, stop=", f"))
+    assert "".join(event["choices"][0]["text"] for event in events) == "[hello]Hello there"
+
+
+def test_a_completion_keeps_the_models_markers_and_takes_a_schema(api):
+    assert complete(api, "[think]").choices[0].text == "<think>Hmm, there</think>Done there too"
+    assert json.loads(complete(api, "[think]", response_format=as_json(CITY)).choices[0].text) == {"city": "Lima"}
+
+
+def test_a_completion_gives_log_probabilities_in_its_own_shape(api):
+    scores = complete(api, "[hello]", logprobs=2, max_tokens=2).choices[0].logprobs
+    assert (scores.tokens, scores.text_offset) == (["Hello", " there"], [0, 5])
+    assert [len(top) for top in scores.top_logprobs] == [2, 2]
+
+
+def test_a_suffix_has_the_middle_filled(api):
+    assert complete(api, "a", suffix="b").choices[0].text == "return 1"
+    pieces = ["<|fim_prefix|>", "a", "<|fim_suffix|>", "b", "<|fim_middle|>"]
+    assert api.post("/tokenize", prompt="a", suffix="b").json()["tokens"] == [IDS[piece] for piece in pieces]
+
+
+def test_an_output_that_is_no_token_is_no_text(api):
+    assert api.say("[hello]", max_tokens=3, logit_bias={scripted.WIDTH - 1: 100}) == ""
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": ""},
+        {"prompt": []},
+        {"prompt": [10**6]},
+        {"prompt": [-1]},
+        {"prompt": ["a", "b"]},
+        {"prompt": "x" * 3_000_000},
+        {"prompt": [1], "suffix": "end"},
+        {"echo": True, "logprobs": 1},
+        {"xtc_probability": 1, "xtc_threshold": 0.9, "temperature": 1},
+    ],
+    ids=lambda fields: str(fields)[:40],
+)
+def test_a_bad_completion_gets_400_and_the_worker_serves_on(api, fields):
+    error_of(api.post(COMPLETIONS, **{"prompt": "[hello]", **fields}), 400)
+    assert api.say("[hello]") == HELLO

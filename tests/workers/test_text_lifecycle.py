@@ -16,6 +16,8 @@ from tests.workers.chat import scripted
 from tests.workers.chat.clients import connect, error_of, goes_idle, user
 from tests.workers.chat.scripted import HELLO
 
+pytestmark = pytest.mark.slow
+
 FOREVER = {"messages": user("[forever]"), "max_tokens": 900_000}
 
 # A model's own code. It leaves a mark when it runs, and exits its thread once a file appears.
@@ -123,7 +125,7 @@ def test_a_request_joins_one_that_is_under_way(api):
 
 
 def test_one_connection_serves_answers_streams_and_errors(api):
-    responses = [api.chat("[hello]"), api.chat("[hello]", stream=True), api.chat("[hello]", n=2), api.chat("[hello]")]
+    responses = [api.chat("[hello]"), api.chat("[hello]", stream=True), api.chat("[hello]", n=9), api.chat("[hello]")]
     assert len({id(response.extensions["network_stream"]) for response in responses}) == 1
 
 
@@ -131,7 +133,6 @@ def test_sigterm_in_the_middle_of_a_stream_exits_cleanly_and_breaks_the_stream(k
     with connect(kind, model) as api:
         api.say("[hello]")
         error_of(api.chat("reject"), 400)
-        error_of(api.post("/v1/messages", messages=user("reject")), 400 if kind == "vlm" else 404)
         with api.http.stream("POST", "/v1/chat/completions", json=FOREVER | {"stream": True}) as response:
             lines = response.iter_lines()
             next(lines)

@@ -20,6 +20,8 @@ class Kind:
     faster_in_float32: bool = False  # on Linux CPU with OpenBLAS
 
 
+_TEXT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/tokenize")
+
 KINDS = {
     "stt": Kind(
         "workers.audio.stt",
@@ -29,33 +31,22 @@ KINDS = {
     ),
     "tts": Kind("workers.audio.tts", ("/v1/audio/speech",), max_concurrency=2),
     "separation": Kind("workers.audio.separation", ("/v1/audio/separations",), max_concurrency=2),
-    "chat": Kind(
-        "workers.chat", ("/v1/chat/completions", "/v1/completions"), max_concurrency=32, faster_in_float32=True
-    ),
-    "vlm": Kind(
-        "workers.vlm",
-        (
-            "/v1/chat/completions",
-            "/v1/responses",
-            "/v1/responses/input_tokens",
-            "/v1/messages",
-            "/v1/messages/count_tokens",
-        ),
-        max_concurrency=8,
-        extra="vlm",
-        faster_in_float32=True,
-    ),
+    "chat": Kind("workers.text", _TEXT_ROUTES, max_concurrency=32, faster_in_float32=True),
+    "vlm": Kind("workers.text.vision", _TEXT_ROUTES, max_concurrency=8, extra="vlm", faster_in_float32=True),
     "embedding": Kind("workers.vectors", ("/v1/embeddings",), max_concurrency=8, extra="vlm", faster_in_float32=True),
     "rerank": Kind("workers.vectors", ("/v1/rerank",), max_concurrency=8, extra="vlm", faster_in_float32=True),
 }
 
-# What the JSON body of a built-in model's route must have, not null. A request without it loads nothing.
+# What the JSON body or form of a built-in model's route must have. A request without it loads nothing.
 REQUIRED_FIELDS = {
     "/v1/chat/completions": ("messages",),
     "/v1/completions": ("prompt",),
     "/v1/embeddings": ("input",),
     "/v1/rerank": ("query", "documents"),
     "/v1/audio/speech": ("input",),
+    "/v1/audio/transcriptions": ("file",),
+    "/v1/audio/translations": ("file",),
+    "/v1/audio/separations": ("file",),
 }
 
 # The imports that show an extra is installed.

@@ -1,6 +1,5 @@
 """A prompt's images, audio and video, decoded only while the worker's charge covers them."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,17 +10,15 @@ from workers import media
 from workers.allowance import Allowance
 from workers.contract.protocol import LoadSpec
 from workers.errors import WorkerError
+from workers.text.engine.interface import Engine
 from workers.text.vocabulary import Cancelled
 
 MAX_ATTACHMENTS = 256
 
-# Every image stays decoded, with a copy in RGB. One at a time also becomes an array of floats, and is resized.
-KEPT_BYTES_PER_PIXEL = 8
-WORK_BYTES_PER_PIXEL = 20
-# What a processor makes of an image of any size: some cut it into as many as 17 tiles.
-TILES_BYTES = 64 * 2**20
-# A second of sound as samples and as features, and a video's sampled frames.
-BYTES_PER_AUDIO_BYTE = 16
+# Every image stays decoded. One at a time, a decoder has its own buffers, and a copy is turned upright.
+KEPT_BYTES_PER_PIXEL = 4
+WORK_BYTES_PER_PIXEL = 8
+# For the frames that are sampled from a video.
 VIDEO_BYTES = 512 * 2**20
 
 _BARE_BASE64 = re.compile(r"[A-Za-z0-9+/=\s_-]{256,}")
@@ -36,15 +33,14 @@ class Attachments:
 
 def decoding_bytes(pictures: Sequence[Any]) -> int:
     pixels = [picture.width * picture.height for picture in pictures]
-    kept = sum(pixels) * KEPT_BYTES_PER_PIXEL + len(pixels) * TILES_BYTES
-    return int(kept + max(pixels, default=0) * WORK_BYTES_PER_PIXEL)
+    return int(sum(pixels) * KEPT_BYTES_PER_PIXEL + max(pixels, default=0) * WORK_BYTES_PER_PIXEL)
 
 
 @contextmanager
 def opened(
-    sources: dict[str, list[object]], spec: LoadSpec, memory: Allowance, cancelled: Cancelled
+    sources: dict[str, list[object]], spec: LoadSpec, engine: Engine, memory: Allowance, cancelled: Cancelled
 ) -> Iterator[Attachments]:
-    """One hold covers them all. With a hold for each, two requests could each wait for the other's."""
+    """One hold covers them all, and the processor's work on them. With several, two requests could block each other."""
     if sum(map(len, sources.values())) > MAX_ATTACHMENTS:
         raise WorkerError(f"Send at most {MAX_ATTACHMENTS} images, clips and videos in one request.")
     with ExitStack() as stack:
@@ -52,8 +48,7 @@ def opened(
         folder = stack.enter_context(media.scratch(spec)) if sources["video"] else ""
         videos = [media.video(source, spec, folder) for source in sources["video"]]
         audio = [media.audio(_as_url(source), spec) for source in sources["audio"]]
-        size_bytes = decoding_bytes(pictures) + sum(clip.getbuffer().nbytes for clip in audio) * BYTES_PER_AUDIO_BYTE
-        size_bytes += sum(VIDEO_BYTES + os.path.getsize(video) for video in videos)
+        size_bytes = decoding_bytes(pictures) + len(videos) * VIDEO_BYTES + engine.preparing_bytes(pictures, audio, videos)
         stack.enter_context(memory.hold(size_bytes, cancelled))
         yield Attachments([media.decode_image(picture) for picture in pictures], audio, videos)
 

@@ -99,10 +99,13 @@ class Grammars:
         return rules
 
     def _harmony_rules(self, demands: Demands, text: str | None, arguments: dict[str, str]) -> dict[str, str]:
+        if odd := [name for name in arguments if recipient(f"to=functions.{name}") != name]:
+            raise WorkerError(f"Rename the function {odd[0]!r}: this model can't call a name with a space or a `<`.")
         rules = {f"call {name}": schema for name, schema in arguments.items()}
         if demands.binds_answer:
             channel, message = self._marker("<|channel|>"), self._marker("<|message|>")
-            as_json = f'(" "? ({self._marker("<|constrain|>")})? "json")?'
+            constrain = self._marker("<|constrain|>")
+            as_json = f'(" json" | " "? {constrain} "json")?'
             headers = [f'{channel} "final" {as_json}'] if text else []
             for name in arguments:
                 to = _literal(f" to=functions.{name}")

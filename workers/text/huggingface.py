@@ -42,7 +42,8 @@ def govern_remote_code(trusted: bool, config: dict[str, Any]) -> list[Exception]
     if config.get("model_file") and not trusted:
         raise PermissionError(_UNTRUSTED)
     dynamic = import_module("transformers.dynamic_module_utils")
-    original = dynamic.resolve_trust_remote_code
+    # Both are read before they are replaced, so that a release which renames one fails the load.
+    original, _ = dynamic.resolve_trust_remote_code, dynamic.get_class_in_module
     refusals: list[Exception] = []
 
     def refuse(*_: Any, **__: Any) -> NoReturn:

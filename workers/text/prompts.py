@@ -127,7 +127,7 @@ class Planner:
         sizes |= request.model_dump(include=_IMAGE_SIZES, exclude_none=True)
         # The processor would tokenize any length. This refuses an overlong text first, and cheaply.
         self.vocabulary.encode(self._render(request, talk.turns, variables), self._engine.context_tokens, cancelled)
-        with attachments.opened(talk.sources, self._spec, self._memory, cancelled) as given:
+        with attachments.opened(talk.sources, self._spec, self._engine, self._memory, cancelled) as given:
             try:
                 frames = upstream.video_frames(self._engine.processor, given.videos) if given.videos else []
             except ValueError:

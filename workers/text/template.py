@@ -33,9 +33,9 @@ class Template:
         self.is_transcript = False
         self._render: upstream.Render = partial(tokenizer.apply_chat_template, tokenize=False)
         if coded := settings.get("chat_template_type"):
-            render, header_edges = upstream.coded_template(coded)
+            header_edges = upstream.header_edges(coded)
             if options.chat_template is None and ("chat_template_type" in tokenizer.init_kwargs or not source):
-                self._render = render
+                self._render = upstream.coded_template(coded)
         elif self._processor is not None:
             self._render = partial(upstream.render_with_media, self._processor, engine.config)
         elif not source and not in_code:

@@ -48,13 +48,18 @@ def call_format(template: str, added: Mapping[str, int], declared: str | None, p
     return CallFormat(name, module.tool_call_start, module.tool_call_end or "", module.parse_tool_call)
 
 
-def coded_template(name: str) -> tuple[Render, Edges]:
-    """One of mlx-lm's templates, and the markers of the headers that its model writes."""
+def coded_template(name: str) -> Render:
+    render: Render = import_module(f"mlx_lm.chat_templates.{name}").apply_chat_template
+    return render
+
+
+def header_edges(name: str) -> Edges:
+    """The markers of the headers that a model writes, which mlx-lm keeps beside its templates."""
     module = import_module(f"mlx_lm.chat_templates.{name}")
     edges: Edges = {}
     for source, pairs in getattr(module, "RESPONSE_FORMAT", {}).get("transitions", {}).items():
         edges[_SECTIONS[source]] = {marker: "opening" if to == "normal" else _SECTIONS[to] for marker, to in pairs}
-    return module.apply_chat_template, edges
+    return edges
 
 
 def thinking_variable(tokenizer: Any) -> tuple[str, bool]:

@@ -29,6 +29,7 @@ MAX_INPUTS = 2048
 ANSWER_BYTES_PER_NUMBER = 48
 # How many tokens an image or a video is taken to become, for the estimate of its step.
 MEDIA_TOKENS = 1024
+PROCESSOR_BYTES_PER_PIXEL = 16
 
 _REFUSED: Refusals = {
     **ANOTHER_MODEL,
@@ -171,7 +172,9 @@ class VectorApi:
             query, item = (replace(each, image=each.image and media.decode_image(each.image)) for each in pair)
             return work(query, [item])
 
-        extra_bytes = attachments.decoding_bytes([each.image for each in pair if each.image])
+        pictures = [each.image for each in pair if each.image]
+        extra_bytes = attachments.decoding_bytes(pictures)
+        extra_bytes += sum(picture.width * picture.height for picture in pictures) * PROCESSOR_BYTES_PER_PIXEL
         extra_bytes += sum(attachments.VIDEO_BYTES for each in pair if each.video)
         return self._batches.run([MEDIA_TOKENS], decode_and_work, cancelled, extra_bytes)
 

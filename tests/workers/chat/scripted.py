@@ -26,6 +26,17 @@ SCRIPTS = {
     ],
     "[garble]": ["<tool_call>\n", "{not json", "</tool_call>\n", END],
     "[forever]": [" la", " la"],
+    "[emoji]": ["<0xF0>", "<0x9F>", "<0x99>", "<0x82>", END],
+    "[ponder]": ["<think>\n", " so", " so"],
+    "[channels]": [
+        "<|channel|>analysis<|message|>",
+        "Rain?",
+        "<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>",
+        '{"city": "Oslo"}',
+        "<|call|>",
+        "unreached",
+    ],
+    "<|fim_middle|>": ["return 1", "<|fim_prefix|>", "unreached"],
 }
 HELLO = "Hello there, friend!!"
 # After "[dice]", each token is one of these. The first is a little more likely than the rest.
@@ -36,7 +47,7 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 
 # The backends recognise a tool-call format by the words in the template.
 TEMPLATE = (
-    "{# <tool_call> tool_call.name #}"
+    "{# <tool_call> tool_call.name </think> #}"
     "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     "{% for message in messages %}"
     "{% if message.role == 'robot' or message.content == 'reject' %}{{ raise_exception('no robots') }}{% endif %}"
@@ -44,15 +55,17 @@ TEMPLATE = (
 )
 
 PIECES = list(dict.fromkeys([END, *string.printable, *SCRIPTS, *itertools.chain(*SCRIPTS.values()), "[dice]", *DICE]))
+PIECES += ["<|fim_suffix|>"]
 IDS = {piece: index for index, piece in enumerate(PIECES)}
 WIDTH = 192  # also the number of outputs, which as in many real models is more than there are tokens
 
 
-def build(folder, *, template=TEMPLATE, decoder=None, tokenizer_config=None, **config):
-    folder.mkdir(exist_ok=True)
+def build(folder, *, template=TEMPLATE, decoder=None, tokenizer_config=None, added=(), **config):
+    folder.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(models.WordLevel(IDS, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\[[a-z]+\]|</?think>|[\s\S]"), "isolated")
-    tokenizer.decoder = decoder or decoders.Fuse()
+    tokenizer.decoder = decoder or decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(list(added))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | (tokenizer_config or {})))

@@ -1,30 +1,22 @@
 """Images, audio and video in requests, and what those may name."""
 
 import base64
-import io
 import json
 import os
-import wave
 from pathlib import Path
 
-import av
 import pytest
 
 from tests.workers.chat.clients import NAME, connect, error_of, user
 from tests.workers.vlm.samples import data_url, mp4, png, smolvlm, tiny_smolvlm
-from workers.contract.protocol import LoadSpec
-from workers.errors import ApiError
-from workers.vlm import media
+
+pytestmark = pytest.mark.slow
 
 CLIP = Path(__file__).parents[2] / "data/clip.wav"
 
 
 def in_chat(part, **fields):
     return "/v1/chat/completions", {"messages": user([part, {"type": "text", "text": "What is it?"}]), **fields}
-
-
-def block(source):
-    return {"type": "image", "source": {"type": "url", "url": source}}
 
 
 def input_image(source):
@@ -35,21 +27,7 @@ IMAGE_FORMS = {
     "image_url": lambda source: in_chat({"type": "image_url", "image_url": {"url": source}}),
     "bare image_url": lambda source: in_chat({"type": "image_url", "image_url": source}),
     "streamed": lambda source: in_chat(input_image(source), stream=True),
-    "compacted": lambda source: in_chat(
-        input_image(source), context_management=[{"type": "compaction", "compact_threshold": 5000}]
-    ),
-    "responses": lambda source: ("/v1/responses", {"input": user([input_image(source)]), "stream": True}),
-    "function output": lambda source: (
-        "/v1/responses",
-        {"input": [*user("a"), {"type": "function_call_output", "call_id": "c", "output": [input_image(source)]}]},
-    ),
-    "input_tokens": lambda source: ("/v1/responses/input_tokens", {"input": user([input_image(source)])}),
-    "messages": lambda source: ("/v1/messages", {"messages": user([block(source)]), "stream": True}),
-    "tool result": lambda source: (
-        "/v1/messages",
-        {"messages": user([{"type": "tool_result", "tool_use_id": "c", "content": [block(source)]}])},
-    ),
-    "count_tokens": lambda source: ("/v1/messages/count_tokens", {"messages": user([block(source)])}),
+    "tokenize": lambda source: ("/tokenize", {"messages": user([input_image(source)])}),
 }
 VIDEO_FORMS = {
     "video": lambda source: in_chat({"type": "video", "video": source}),
@@ -146,7 +124,7 @@ def test_urls_are_fetched_once_allowed(model, site, api):
 
 def test_a_video_may_be_sent_as_data_and_leaves_no_file_behind(api):
     assert send(api, "video_url", data_url(mp4("red"), "video/mp4")).status_code == 200
-    assert os.listdir(api.worker.folder) == ["s"]
+    assert [file for file in Path(api.worker.folder).rglob("*") if file.is_file()] == []
 
 
 def test_unusable_media_gets_a_quick_refusal(api, site):
@@ -163,18 +141,16 @@ def test_media_that_the_model_would_not_get_is_refused(api):
     assert "'system'" in error_of(api.post("/v1/chat/completions", messages=messages), 400)["message"]
 
 
-def test_compressed_audio_is_decoded_within_its_limit(monkeypatch):
-    spec = LoadSpec("model", "vlm", "", "")
-    flac = io.BytesIO()
-    with av.open(CLIP) as source, av.open(flac, "w", format="flac") as out:
-        stream = out.add_stream("flac", rate=source.streams.audio[0].codec_context.sample_rate)
-        for frame in [*source.decode(audio=0), None]:
-            out.mux(stream.encode(frame))
-    with wave.open(media.audio(flac, spec)) as decoded, wave.open(str(CLIP)) as original:
-        assert (decoded.getnframes(), decoded.getframerate()) == (original.getnframes(), original.getframerate())
-    monkeypatch.setattr(media, "MAX_AUDIO_SECONDS", 1)
-    with pytest.raises(ApiError, match="Cut the audio"):
-        media.audio(flac, spec)
+def test_a_bad_image_fails_only_its_own_request(api, threads):
+    sources = [data_url(png("red")), data_url(png("red")[:60]), data_url(png("blue"))] * 3
+    statuses = [response.status_code for response in threads.map(lambda each: send(api, "image_url", each), sources)]
+    assert statuses == [200, 400, 200] * 3
+
+
+def test_an_image_and_a_schema_go_together_for_several_choices(api):
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"enum": ["red", "blue"]}}}
+    answer = api.chat([input_image(data_url(png("red")))], response_format=wanted, max_tokens=9, n=2).json()
+    assert [json.loads(choice["message"]["content"]) in ("red", "blue") for choice in answer["choices"]] == [True] * 2
 
 
 def test_a_processor_that_mlx_vlm_trusts_by_itself_runs_none_of_the_models_code(tmp_path, monkeypatch):
