@@ -15,7 +15,7 @@ from tests.workers.chat.scripted import DICE, HELLO, IDS, TOOLS
 from workers.contract.protocol import MODEL_HEADER
 
 
-@pytest.fixture(scope="module", params=["chat", "vlm"])
+@pytest.fixture(scope="module", params=["chat", pytest.param("vlm", marks=pytest.mark.slow)])
 def kind(request):
     return request.param
 
@@ -64,7 +64,12 @@ def strict(parameters):
 
 
 COMPLETIONS = "/v1/completions"
-CITY = {"type": "object", "properties": {"city": {"enum": ["Lima"]}}, "required": ["city"], "additionalProperties": False}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 NAMED = {"type": "function", "function": {"name": "weather"}}
 both_ways = pytest.mark.parametrize("ask", [whole, streamed])
 
@@ -425,14 +430,23 @@ def test_in_one_batch_schemas_bind_and_fail_only_their_own_requests(api):
     assert " la " not in failed.text
 
 
-@pytest.mark.parametrize("link", ["$ref", "allOf", "anyOf", "items"])
-def test_a_schema_of_thousands_of_links_does_not_end_the_worker(api, link):
-    def linked(to):
-        return {"$ref": to, "allOf": {"allOf": [to, {}]}, "anyOf": {"anyOf": [to]}, "items": {"items": to}}[link]
+def chain(links):
+    steps = {str(at): {"properties": {"a": {"$ref": f"#/$defs/{at + 1}"}}, "required": ["a"]} for at in range(links)}
+    return {"$defs": steps | {str(links): {"const": 1}}, "$ref": "#/$defs/0"}
 
-    chain = {str(at): linked({"$ref": f"#/$defs/{at + 1}"}) for at in range(15_000)} | {"15000": {"const": 1}}
-    response = api.chat("[hello]", response_format=as_json({"$defs": chain, "$ref": "#/$defs/0"}), max_tokens=3)
-    assert response.status_code in (200, 400), response.text
+
+@pytest.mark.parametrize(
+    ("schema", "status"),
+    [
+        (chain(290), 200),
+        (chain(1000), 400),
+        ({"type": "object", "required": [str(at) for at in range(9990)]}, 200),
+        ({"type": "object", "required": [str(at) for at in range(30_000)]}, 400),
+    ],
+    ids=["long", "too long", "wide", "too wide"],
+)
+def test_a_huge_schema_is_served_or_refused_and_does_not_end_the_worker(api, schema, status):
+    assert api.chat("[hello]", response_format=as_json(schema), max_tokens=3).status_code == status
     assert api.say("[hello]") == HELLO
 
 

@@ -48,7 +48,9 @@ def opened(
         folder = stack.enter_context(media.scratch(spec)) if sources["video"] else ""
         videos = [media.video(source, spec, folder) for source in sources["video"]]
         audio = [media.audio(_as_url(source), spec) for source in sources["audio"]]
-        size_bytes = decoding_bytes(pictures) + len(videos) * VIDEO_BYTES + engine.preparing_bytes(pictures, audio, videos)
+        size_bytes = (
+            decoding_bytes(pictures) + len(videos) * VIDEO_BYTES + engine.preparing_bytes(pictures, audio, videos)
+        )
         stack.enter_context(memory.hold(size_bytes, cancelled))
         yield Attachments([media.decode_image(picture) for picture in pictures], audio, videos)
 

@@ -8,6 +8,7 @@ import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,13 @@ from workers.errors import WorkerError, unsupported
 from workers.text.markup import Markup, recipient
 from workers.text.reader import Layout, Reader
 from workers.text.request import Function
-from workers.text.schemas import Schemas
+from workers.text.schemas import Schemas, checked_size_bytes
 from workers.text.vocabulary import Cancelled, Vocabulary
 
-# What llguidance takes to index a vocabulary.
+# What llguidance takes to index a vocabulary, and at worst to compile a schema. A small one isn't worth asking for.
 INDEX_BYTES_PER_TOKEN = 1200
+WORK_BYTES_PER_BYTE = 400
+SMALL_SCHEMA_BYTES = 16 * 2**10
 LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
 _SPACE = r"/[ \n]{1,4}/?"
@@ -61,7 +64,13 @@ class Grammars:
 
     def compile(self, demands: Demands, markup: Markup | None, cancelled: Cancelled) -> Rules:
         """It blocks. Raises `WorkerError` for a schema that can't be compiled, or that nothing can satisfy."""
+        size_bytes = checked_size_bytes([demands.schema, *(function.parameters for function in demands.functions)])
         self._build_index(cancelled)
+        is_large = size_bytes > SMALL_SCHEMA_BYTES
+        with self._memory.hold(size_bytes * WORK_BYTES_PER_BYTE, cancelled) if is_large else nullcontext():
+            return self._compile(demands, markup)
+
+    def _compile(self, demands: Demands, markup: Markup | None) -> Rules:
         schemas = Schemas(self._why_not)
         text = schemas.of_answer(demands.schema) if demands.schema is not None and not demands.must_call else None
         arguments = {each.name: schemas.of_arguments(each, demands.must_call) for each in demands.functions}

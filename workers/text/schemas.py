@@ -8,6 +8,9 @@ from workers.errors import WorkerError
 from workers.text.request import Function
 
 MAX_SCHEMA_BYTES = 2**20  # for all of a request's schemas together
+# llguidance recurses through a schema, and one that overflowed its stack would end the process.
+MAX_VALUES = 10_000
+MAX_REACH = 1500
 
 # With free whitespace, a model that would rather say something else writes blank lines until its limit.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -15,10 +18,15 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 _OPEN_ENDED = frozenset({"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"})
 
 
+def checked_size_bytes(schemas: list[Any]) -> int:
+    if (size_bytes := len(json.dumps(schemas))) > MAX_SCHEMA_BYTES:
+        raise WorkerError(f"Send schemas of {MAX_SCHEMA_BYTES // 2**20} MiB or less in all.", "invalid_schema")
+    return size_bytes
+
+
 class Schemas:
     def __init__(self, why_not: Callable[[str], str]) -> None:
         self._why_not = why_not
-        self._size_bytes = 0
 
     def of_answer(self, schema: dict[str, Any]) -> str:
         return self._checked(self._rule(schema), "`response_format`")
@@ -36,13 +44,30 @@ class Schemas:
         return self._rule({"type": "object"}) if self._why_not(rule) else rule
 
     def _rule(self, schema: dict[str, Any], lenient: bool = False) -> str:
+        _check_shape(schema)
         text = json.dumps(schema | {"x-guidance": _COMPACT | (_LENIENT if lenient else {})})
-        self._size_bytes += len(text)
-        if self._size_bytes > MAX_SCHEMA_BYTES:
-            raise WorkerError(f"Send schemas of {MAX_SCHEMA_BYTES // 2**20} MiB or less in all.", "invalid_schema")
         return f"%json {text}"
 
     def _checked(self, rule: str, owner: str) -> str:
         if reason := self._why_not(rule):
             raise WorkerError(f"The schema of {owner} can't be enforced: {reason}. Correct it.", "invalid_schema")
         return rule
+
+
+def _check_shape(schema: dict[str, Any]) -> None:
+    """A path through a schema follows each reference once at most, so their depths add up to a bound on its length."""
+    reaches: dict[str, int] = {}
+    values: list[tuple[object, int]] = [(schema, 1)]
+    for value, depth in values:
+        if isinstance(value, dict):
+            for key in ("$ref", "$id"):
+                if isinstance(name := value.get(key), str):
+                    reaches[name] = max(depth, reaches.get(name, 0))
+            values += [(each, depth + 1) for each in value.values()]
+        elif isinstance(value, list):
+            values += [(each, depth + 1) for each in value]
+    if len(values) > MAX_VALUES or sum(reaches.values()) > MAX_REACH:
+        limits = (
+            f"It may hold {MAX_VALUES:,} values, and the depths of its distinct references may add up to {MAX_REACH:,}"
+        )
+        raise WorkerError(f"A schema is too large to enforce. {limits}.", "invalid_schema")

@@ -69,7 +69,11 @@ OSLO = [("weather", {"city": "Oslo"})]
 ANALYSIS = "<|channel|>analysis<|message|>Hmm…<|end|><|start|>assistant"
 ANSWERS = [
     ("json_tools", "<think>\nHmm…</think>\n\nSay <think> 🙂", ("Hmm…", "Say <think> 🙂", [])),
-    ("json_tools", 'See.<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>\n', ("", "See.", OSLO)),
+    (
+        "json_tools",
+        'See.<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>\n',
+        ("", "See.", OSLO),
+    ),
     ("json_tools", '<tool_call>{"arguments": 3}</tool_call>', ("", '{"arguments": 3}', [])),
     ("json_tools", "    indented <tool", ("", "   indented <tool", [])),
     (
@@ -165,7 +169,9 @@ def test_a_call_that_a_model_begins_by_itself_is_held_to_its_strict_schema(gramm
 def test_an_answer_that_owes_json_cannot_end_inside_its_reasoning(grammars, vocabulary):
     markup = MARKUPS["json_tools"]
     rules = grammars.compile(Demands(SCHEMA), markup, bool)
-    bits = np.unpackbits(SectionGuide(rules, Layout(markup, "reasoning"), vocabulary).allowed().view(np.uint8), bitorder="little")
+    bits = np.unpackbits(
+        SectionGuide(rules, Layout(markup, "reasoning"), vocabulary).allowed().view(np.uint8), bitorder="little"
+    )
     assert np.flatnonzero(bits == 0).tolist() == [END]
 
 
@@ -174,7 +180,9 @@ def test_only_a_strict_function_is_refused_for_a_keyword_that_cannot_be_enforced
     loose = Demands(None, [Function(name="weather", parameters=parameters)], True)
     jsonschema.validate(wander(grammars, vocabulary, MARKUPS["taught"], loose, 0)[2][0][1], SCHEMA)
     with pytest.raises(WorkerError, match=r"'weather'.*propertyNames"):
-        grammars.compile(Demands(None, [WEATHER.model_copy(update={"parameters": parameters})]), MARKUPS["taught"], bool)
+        grammars.compile(
+            Demands(None, [WEATHER.model_copy(update={"parameters": parameters})]), MARKUPS["taught"], bool
+        )
 
 
 def test_tokens_bytes_join_into_the_text(vocabulary):

@@ -75,7 +75,9 @@ def test_a_late_system_message_stays_in_its_place_and_earlier_turns_stay_as_they
 
 
 def test_a_final_message_is_continued_exactly_where_it_ends(plan):
-    found = plan(each("({{ m.role }}:{{ m.content | trim }})"), talk("user:A", "assistant:B "), continue_final_message=True)
+    found = plan(
+        each("({{ m.role }}:{{ m.content | trim }})"), talk("user:A", "assistant:B "), continue_final_message=True
+    )
     assert (found.text, found.section) == ("(user:A)(assistant:B ", "text")
     assert plan(each(TURN), talk("user:A", "assistant:<think>B"), continue_final_message=True).section == "reasoning"
     assert plan(each(TURN), talk("user:A"), add_generation_prompt=False).text == "(user:A)"
