@@ -12,7 +12,8 @@ from router.models.registry import Registry
 from router.pool.builtin import BuiltinWorker
 from router.pool.fleet import Fleet
 from router.pool.lease import Lease
-from router.scheduler import Scheduler, refusals, turns
+from router.scheduler import Scheduler, refusals
+from router.scheduler.records import Intent
 from router.scheduler.states import PRIORITIES, State
 
 Status = dict[str, Any]
@@ -60,14 +61,14 @@ class View:
     def is_unused(self, name: str) -> bool:
         """Whether the scheduler knows the model, and has no worker, download or waiter for it."""
         row = self._table.rows.get(name)
-        return row is not None and not (row.queue or row.worker or row.state is State.DOWNLOADING)
+        return row is not None and not (row.queue or row.worker or row.waiter or row.state is State.DOWNLOADING)
 
     def memory(self) -> Status:
         table, system = self._table, self._fleet.system
         return {
             "budget_bytes": _finite(table.limits.budget_bytes),
             "charged_bytes": table.charged_bytes,
-            "measured_bytes": sum(worker.measured_bytes for worker in table.workers()),
+            "measured_bytes": sum(process.measured_bytes for process in table.processes()),
             "spare_bytes": sum(spare.charged_bytes for spare in table.spares.values()),
             "system_total_bytes": system.total_bytes,
             "system_available_bytes": system.available_bytes,
@@ -117,13 +118,16 @@ class View:
         entry, now, row = model.entry, self._clock.now(), self._table.rows.get(model.name)
         worker = row.worker if row else None
         running = self._fleet.workers.get(worker.id) if worker else None
-        first = next(iter(row.queue.values()), None) if row else None
+        first = row.queue.oldest() if row else None
         download = self._downloads.progress.get(model.name)
         idle = expires_in = None
         if row and worker and row.state is State.READY and not worker.leases:
             idle = round(now - worker.last_used_at, 3)
-            expires_in = _finite(round(max(0, turns.idle_ttl_seconds(row, worker) - idle), 3))
-        cause = worker.cause if worker else None
+            expires_in = _finite(round(max(0, row.idle_ttl_seconds - idle), 3))
+        cause = worker.departure.cause if worker and worker.departure else None
+        growth = worker.growth if row and worker and row.state is not State.STOPPING else None
+        too_large = refusals.can_never_fit(self._table, row) if row and worker is None else None
+        retry_in = row.backoff.until - now if row else 0
         return {
             "id": model.name,
             "aliases": list(entry.aliases),
@@ -138,16 +142,16 @@ class View:
             "not_returned_bytes": self._fleet.wired.shortfall_bytes.get(model.name, 0),
             "in_flight": in_flight,
             "queued": len(row.queue) if row else 0,
-            "queued_by_priority": dict.fromkeys(PRIORITIES, 0) | {"normal": len(row.queue) if row else 0},
-            "waiting_for_memory": 0,
-            "wished": False,
-            "prefetched": False,
-            "oldest_wait_seconds": round(now - first.since, 3) if first else None,
+            "queued_by_priority": {word: row.queue.count(each) if row else 0 for word, each in PRIORITIES.items()},
+            "waiting_for_memory": growth.waiting if growth else 0,
+            "wished": row is not None and row.intent is Intent.WISH,
+            "prefetched": worker is not None and worker.prefetched,
+            "oldest_wait_seconds": round(now - first.arrived_at, 3) if first else None,
             "waiting_for": refusals.waiting_for(self._table, row) if row and first else None,
             "idle_seconds": idle,
             "expires_in_seconds": expires_in,
             "leaving_because": f"{cause.reason} {cause.detail}".strip() if cause else None,
-            "error": row.error if row else None,
-            "retry_in_seconds": round(row.retry_at - now, 3) if row and row.retry_at > now else None,
+            "error": too_large.message if too_large else row.error if row else None,
+            "retry_in_seconds": round(retry_in, 3) if retry_in > 0 else None,
             "download": {"done_bytes": download.done_bytes, "total_bytes": download.total_bytes} if download else None,
         }

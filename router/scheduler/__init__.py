@@ -1,10 +1,17 @@
-"""The table of workers and the queue of requests, as a pure function of events.
+"""The table of workers and the queues of requests, as a pure function of events.
 
 `Scheduler.handle(event, now)` applies one event and returns commands for the pool to carry out. It does no I/O and
 reads no clock, so the property tests and the trace simulator run the very code that serves.
 
-An event only records a fact (`core`). Every decision is then made afresh from the table, in one pass: `turns` tends
-each model that was touched, `pressure` answers the rest of the machine, and `placement` finds room for those in line.
+An event only records a fact in the table (`facts`). One pass (`core`) then makes every decision afresh:
+
+    admission   lets a new request into its model's `queue`, or refuses it
+    lifecycle   moves each model that was touched through its states
+    tending     serves that model's queue, keeps its deadlines, and puts it in the `line` if it needs room
+    pressure    answers other programs' use of memory
+    placement   walks the line and finds `room` for each waiter: a load, a worker's `growth`, or a `prefetch`
+
+`victims` holds the one test of whether a waiter may evict a worker, and `policies` choose among those that it may.
 """
 
 from router.scheduler.core import Scheduler

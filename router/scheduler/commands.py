@@ -64,11 +64,12 @@ class Start:
 @dataclass(frozen=True)
 class StartSpare:
     worker: int
+    model: str | None = None  # if room is short, it imports for this model alone
 
 
 @dataclass(frozen=True)
 class Warm:
-    """This model is next: the spare can import for it while it waits for room."""
+    """This model is next, or is likely to be: the spare imports for it first."""
 
     worker: int
     model: str

@@ -7,8 +7,9 @@ from router.memory.readings import SystemMemory
 from router.scheduler import victims
 from router.scheduler.commands import Cause, Notice
 from router.scheduler.policies.base import Need
+from router.scheduler.records import ProcessRecord, Row
 from router.scheduler.states import Reason, State
-from router.scheduler.table import Row, Table, Worker
+from router.scheduler.table import Table
 from router.units import format_size
 
 # Relief goes on to this share of the machine below the threshold, so that use near it doesn't flap.
@@ -20,7 +21,7 @@ LONGEST_PAUSE_SECONDS = 900.0
 
 @dataclass(frozen=True)
 class _Attempt:
-    worker: Worker
+    worker: ProcessRecord
     used_bytes: int
     is_spare: bool = False
 
@@ -30,6 +31,7 @@ class Pressure:
         self._table = table
         self.system: SystemMemory | None = None
         self.active = False  # from passing the threshold until use is below the lower mark
+        self._unread: SystemMemory | None = None  # a reading that no pass has acted on yet
         self._workers_held_bytes = 0
         self._warned_since = math.inf
         self._attempt: _Attempt | None = None
@@ -41,16 +43,22 @@ class Pressure:
         threshold = self._table.limits.pressure_threshold_bytes
         if self.system is None or math.isinf(threshold):
             return math.inf
-        loading = [row.worker for row in self._table.resident.values() if row.state is State.LOADING and row.worker]
-        to_come = sum(worker.charged_bytes - worker.measured_bytes for worker in loading)
+        rising = (worker for row, worker in self._table.workers() if row.state is State.LOADING or worker.growth)
+        to_come = sum(worker.charged_bytes - worker.measured_bytes for worker in rising)
         return threshold - (self.system.used_bytes - self._workers_held_bytes + self._measured_bytes() + to_come)
 
-    def spare_room_bytes(self) -> float:
-        return 0 if self.active else self.room_bytes()
+    def unclaimed_bytes(self) -> float:
+        """What may be taken for something that nobody has asked for: a spare, a preload or a prefetch."""
+        return -math.inf if self.active else self.room_bytes()
 
-    def observe(self, system: SystemMemory) -> None:
-        table = self._table
-        self.system, self._workers_held_bytes = system, self._measured_bytes()
+    def record(self, system: SystemMemory) -> None:
+        self.system = self._unread = system
+        self._workers_held_bytes = self._measured_bytes()
+
+    def relieve(self) -> None:
+        table, system, self._unread = self._table, self._unread, None
+        if system is None:
+            return
         threshold = table.limits.pressure_threshold_bytes
         warned = system.warned and math.isfinite(threshold)
         self._warned_since = min(self._warned_since, table.now) if warned else math.inf
@@ -60,25 +68,26 @@ class Pressure:
             self.active = True
         elif not warned and system.used_bytes <= lower_mark:
             self.active, self._attempt = False, None
-            # Evicting may itself be what cleared it. Forgetting the pause now would let a reload start the cycle.
+            # The eviction may be what cleared it, so the pause is remembered in case the model is loaded again.
             if table.now >= self._paused_until + self._pause_seconds:
                 self._pause_seconds = 0.0
         if self.active and (over or (self._attempt and system.used_bytes > lower_mark)):
-            self._relieve(system, over)
+            self._evict_one(system, over)
 
-    def _relieve(self, system: SystemMemory, over: bool) -> None:
+    def _evict_one(self, system: SystemMemory, over: bool) -> None:
         table, attempt = self._table, self._attempt
         if attempt and (attempt.worker.id in table.resident or attempt.worker.id in table.spares):
             return
         self._attempt = None
-        idle = [row for row in victims.evictable(table) if victims.tier(row) == victims.IDLE]
+        idle = [row for row in victims.evictable(table) if victims.is_idle(row)]
         if spares := table.live_spares():
             table.stop_spare(spares[0], Reason.PRESSURE)
             self._attempt = _Attempt(spares[0], system.used_bytes, is_spare=True)
         elif table.now < self._paused_until:
             return
         elif idle and not (attempt and self._was_futile(attempt, system, idle)):
-            (row,) = victims.choose(table, idle, Need(1, 0)) or []
+            sizes = {row: worker.charged_bytes for row, worker in table.workers()}
+            (row,) = victims.choose(table, idle, sizes, Need(1, 0)) or []
             assert row.worker
             table.stop(row, Cause(Reason.PRESSURE, f"with {format_size(system.available_bytes)} available"))
             self._attempt = _Attempt(row.worker, system.used_bytes)
@@ -102,4 +111,4 @@ class Pressure:
         self._paused_until = self._table.now + self._pause_seconds
 
     def _measured_bytes(self) -> int:
-        return sum(worker.measured_bytes for worker in self._table.workers())
+        return sum(process.measured_bytes for process in self._table.processes())

@@ -3,8 +3,9 @@
 import math
 
 from router.scheduler.commands import Refusal
+from router.scheduler.records import Row
 from router.scheduler.states import State
-from router.scheduler.table import Row, Table
+from router.scheduler.table import Table
 from router.units import format_duration, format_size
 
 SHUTTING_DOWN = Refusal(503, "shutting_down", "The router is shutting down. Try again shortly.", 5)
@@ -31,7 +32,7 @@ def queue_full(row: Row) -> Refusal:
 
 
 def backing_off(row: Row, now: float) -> Refusal:
-    left = row.retry_at - now
+    left = row.backoff.until - now
     return Refusal(503, "backing_off", f"Next attempt in {format_duration(left)}. {row.error}", left)
 
 
@@ -50,12 +51,15 @@ def waiting_for(table: Table, row: Row) -> str:
     if row.state in (State.DOWNLOADING, State.LOADING):
         return f"it is {row.state}"
     if row.state is State.READY:
-        return f"it is at max_concurrency, and {_holder(table, row)}"
+        is_full = row.worker and len(row.worker.leases) >= row.profile.max_concurrency
+        limit = "it is at max_concurrency" if is_full else "its last place is kept for work of a higher priority"
+        return f"{limit}, and {_holder(table, row)}"
     if row.state is State.DRAINING:
         return f"it is draining, and {_holder(table, row)}"
-    if row.retry_at > table.now:
-        return f"it is backing off for {format_duration(row.retry_at - table.now)} more"
-    holders = [other for other in row.blockers if other.worker] or list(table.resident.values())
+    if row.backoff.until > table.now:
+        return f"it is backing off for {format_duration(row.backoff.until - table.now)} more"
+    blockers = row.waiter.blockers if row.waiter else ()
+    holders = [other for other in blockers if other.worker] or list(table.resident.values())
     return "there is no room, as " + (
         ", and ".join(_holder(table, other) for other in holders[:3]) or "others are first"
     )
@@ -65,12 +69,13 @@ def _holder(table: Table, row: Row) -> str:
     if not row.worker or not row.worker.leases:
         return f"{row.name!r} is {row.state}"
     oldest = next(iter(row.worker.leases.values()))
-    return f"{row.name!r} has been running {oldest.label} for {format_duration(table.now - oldest.since)}"
+    return f"{row.name!r} has been running {oldest.label} for {format_duration(table.now - oldest.granted_at)}"
 
 
 def room_beside_pins(table: Table, row: Row) -> float:
+    """The most that the budget could ever give this model. A pin's growth doesn't count, since that comes back."""
     pins = (pin for pin in table.pins.values() if pin is not row)
-    taken = sum(pin.worker.charged_bytes if pin.worker else pin.profile.least_bytes for pin in pins)
+    taken = sum(pin.worker.lasting_bytes if pin.worker else pin.profile.least_bytes for pin in pins)
     return table.limits.budget_bytes - taken
 
 

@@ -1,6 +1,6 @@
-"""A model's states, and why a worker is evicted."""
+"""A model's states, a request's priorities, and why a worker is evicted."""
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 
 class State(StrEnum):
@@ -14,7 +14,7 @@ class State(StrEnum):
 
 
 TRANSITIONS = {
-    State.UNLOADED: {State.DOWNLOADING, State.LOADING},
+    State.UNLOADED: {State.DOWNLOADING, State.LOADING, State.FAILED},
     State.DOWNLOADING: {State.UNLOADED, State.FAILED},
     State.LOADING: {State.READY, State.STOPPING},
     State.READY: {State.DRAINING, State.STOPPING},
@@ -22,9 +22,6 @@ TRANSITIONS = {
     State.STOPPING: {State.UNLOADED, State.FAILED},
     State.FAILED: {State.UNLOADED, State.DOWNLOADING, State.LOADING},
 }
-
-
-PRIORITIES = ("high", "normal", "low")
 
 
 class IllegalTransition(Exception):
@@ -42,3 +39,14 @@ class Reason(StrEnum):
     # These two stop a worker without being evictions.
     FAILURE = "failure"
     SHUTDOWN = "shutdown"
+
+
+class Priority(IntEnum):
+    """The smaller value goes first."""
+
+    HIGH = 0
+    NORMAL = 1
+    LOW = 2
+
+
+PRIORITIES = {priority.name.lower(): priority for priority in Priority}

@@ -1,67 +1,131 @@
-"""Which workers may be evicted, and which of them the policy gets to choose from."""
+"""Which workers a waiter may evict, and which of those go."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 from router.scheduler.policies import POLICIES
-from router.scheduler.policies.base import Candidate, Need
-from router.scheduler.states import State
-from router.scheduler.table import Row, Table
+from router.scheduler.policies.base import Candidate, Need, take_in_order
+from router.scheduler.records import Purpose, Row, Waiter, WorkerRecord
+from router.scheduler.states import Priority, State
+from router.scheduler.table import Table
 
-IDLE, DRAINING, BUSY, LOADING = range(4)
+# Low work leaves a model alone for this long after higher work used it, which covers a pause in a conversation.
+JUST_USED_SECONDS = 20.0
+
+
+class Tier(IntEnum):
+    """How much it costs to take a worker's room, the least first."""
+
+    PREFETCHED = 0
+    IDLE = 1
+    DRAINING = 2
+    BUSY = 3
+    LOADING = 4
+
+
+def tier(row: Row) -> Tier:
+    assert row.worker
+    if row.worker.prefetched:
+        return Tier.PREFETCHED
+    if row.state is State.LOADING:
+        return Tier.LOADING
+    if not row.worker.leases:
+        return Tier.IDLE
+    return Tier.DRAINING if row.state is State.DRAINING else Tier.BUSY
+
+
+def is_idle(row: Row) -> bool:
+    return tier(row) <= Tier.IDLE
+
+
+def is_held_up(worker: WorkerRecord) -> bool:
+    """Whether every one of its requests waits for memory. Those granted since it last asked will soon do so too."""
+    growth = worker.growth
+    return bool(growth and growth.waiter and 0 < min(len(worker.leases), growth.leases) <= growth.waiting)
 
 
 def evictable(table: Table) -> list[Row]:
     """A pinned worker counts only when it is leaving anyway."""
-    rows = (row for row in table.resident.values() if row.state is not State.STOPPING)
-    return [row for row in rows if row.name not in table.pins or (row.worker and row.worker.doomed)]
+    workers = ((row, worker) for row, worker in table.workers() if row.state is not State.STOPPING)
+    return [row for row, worker in workers if row.name not in table.pins or worker.is_leaving_for_good]
 
 
-def tier(row: Row) -> int:
-    if row.state is State.LOADING:
-        return LOADING
-    if not (row.worker and row.worker.leases):
-        return IDLE
-    return DRAINING if row.state is State.DRAINING else BUSY
-
-
-def is_busy_since(row: Row, time: float) -> bool:
-    """Whether it is still at work that it had then: its load, those who waited for that, or a request."""
-    worker = row.worker
-    if worker is None or worker.started_at > time:
+def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
+    """The one test that every drain and stop for a waiter has to pass."""
+    worker = victim.worker
+    assert worker
+    if victim is waiter.row or waiter.purpose is Purpose.PRELOAD:
         return False
-    oldest = next(iter(worker.leases.values()), None)
-    return oldest.since <= time or oldest.id <= worker.owed_through if oldest else row.state is State.LOADING
+    if waiter.purpose is Purpose.PREFETCH and not (table.limits.prefetch == "swap" and _is_unwanted(victim)):
+        return False
+    if waiter.purpose is Purpose.GROWTH and not _may_drain_others(waiter) and not _is_unwanted(victim):
+        return False
+    if worker.is_leaving_for_good:
+        return True
+    # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
+    if is_held_up(worker) and worker.growth and worker.growth.waiter and worker.growth.waiter.order < waiter.order:
+        return False
+    return all(_has_outwaited(table, waiter, victim, higher) for higher in Priority if higher < waiter.priority)
 
 
-def charged_bytes(rows: Iterable[Row]) -> int:
-    return sum(row.worker.charged_bytes for row in rows if row.worker)
+def _is_unwanted(row: Row) -> bool:
+    return is_idle(row) and not row.queue
 
 
-def choose(table: Table, rows: list[Row], need: Need, worst_tier: int = LOADING) -> list[Row] | None:
+def _may_drain_others(grower: Waiter) -> bool:
+    worker = grower.row.worker
+    return worker is not None and is_held_up(worker) and not worker.is_leaving_for_good
+
+
+def _has_outwaited(table: Table, waiter: Waiter, victim: Row, higher: Priority) -> bool:
+    """Higher work keeps its model until the waiter's standing has risen to match it."""
+    assert victim.worker
+    matches_at = waiter.since + (waiter.priority - higher) * waiter.row.ageing_step_seconds
+    if victim.has_work(higher):
+        return table.is_plan_due(matches_at)
+    if waiter.priority is Priority.LOW:
+        return table.is_plan_due(min(matches_at, victim.worker.last_ended_at[higher] + JUST_USED_SECONDS))
+    return True
+
+
+def outranks(waiter: Waiter, victim: Row) -> bool:
+    """Whether the victim has work, and all of it is of a lower priority than the waiter's."""
+    highest = next((priority for priority in Priority if victim.has_work(priority)), None)
+    return highest is not None and waiter.priority < highest
+
+
+def choose(table: Table, rows: Sequence[Row], sizes: Mapping[Row, int], need: Need) -> list[Row] | None:
     """Victims from the lowest tiers that suffice, or None if all of them don't.
 
     Those already draining come before other busy ones. Otherwise the choice could hop from one busy worker to
     another, and none would ever finish its drain.
     """
-    for highest in range(worst_tier + 1):
-        pool = [row for row in rows if tier(row) <= highest]
-        if len(pool) >= need.slots and charged_bytes(pool) >= need.size_bytes:
-            victims = POLICIES[table.limits.policy]([_candidate(table, row) for row in pool], need)
-            return [table.rows[victim.name] for victim in victims]
+    tiers = {row: tier(row) for row in rows}
+    for highest in sorted({Tier.PREFETCHED, *tiers.values()}):
+        pool = [row for row in rows if tiers[row] <= highest]
+        if len(pool) >= need.slots and sum(sizes[row] for row in pool) >= need.size_bytes:
+            guesses = [candidate(table, row, sizes) for row in pool if tiers[row] is Tier.PREFETCHED]
+            others = [candidate(table, row, sizes) for row in pool if tiers[row] is not Tier.PREFETCHED]
+            # The policy chooses as if the guesses had never been loaded, so a guess costs no other model its place.
+            rest = Need(need.slots - len(guesses), need.size_bytes - sum(each.charged_bytes for each in guesses))
+            chosen = [] if rest.met_by([]) else POLICIES[table.limits.policy](others, rest)
+            return [table.rows[victim.name] for victim in take_in_order(chosen + guesses, need)]
     return None
 
 
-def choose_idle(table: Table, rows: list[Row], size_bytes: float) -> list[Row]:
+def choose_idle(table: Table, rows: Sequence[Row], sizes: Mapping[Row, int], size_bytes: float) -> list[Row]:
     """Idle victims that free this much, or all of them if they can't."""
-    return choose(table, rows, Need(0, size_bytes), IDLE) or [row for row in rows if tier(row) == IDLE]
+    idle = list(filter(is_idle, rows))
+    chosen = choose(table, idle, sizes, Need(0, size_bytes))
+    return idle if chosen is None else chosen
 
 
-def _candidate(table: Table, row: Row) -> Candidate:
+def candidate(table: Table, row: Row, sizes: Mapping[Row, int]) -> Candidate:
     assert row.worker
     return Candidate(
         name=row.name,
-        charged_bytes=row.worker.charged_bytes,
-        busy=tier(row) != IDLE,
+        charged_bytes=sizes[row],
+        busy=not is_idle(row),
         last_used_at=row.worker.last_used_at,
         load_seconds=row.profile.load_seconds,
         recent_use=table.demand.estimate(row.use),

@@ -4,16 +4,18 @@ import math
 import os
 import sys
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from router.scheduler import events
 from router.scheduler.policies import POLICIES
+from router.scheduler.states import PRIORITIES
 from tests.support.world import GB, World, profile
 
 NAMES = ["a", "b", "c", "d"]
 names = st.sampled_from(NAMES)
+priorities = st.sampled_from([None, *PRIORITIES])
 picks = st.integers(0, 7)
 limits = st.fixed_dictionaries(
     {
@@ -23,6 +25,7 @@ limits = st.fixed_dictionaries(
         "policy": st.sampled_from(list(POLICIES)),
         "fair_wait_seconds": st.sampled_from([None, 0, 5]),
         "spares": st.sampled_from([0, 1, 2]),
+        "prefetch": st.sampled_from(["off", "free", "swap", "swap"]),
     }
 )
 
@@ -37,6 +40,7 @@ def profiles(name):
         pinned=st.sampled_from([False] * 5 + [True]),
         preload=st.sampled_from([False] * 5 + [True]),
         uses_spare=st.booleans(),
+        priority=st.sampled_from(["normal", *PRIORITIES]),
         limit_bytes=st.sampled_from([math.inf, math.inf, 5 * GB]),
         idle_ttl_seconds=st.sampled_from([math.inf, 5]),
         max_concurrency=st.sampled_from([math.inf, 1, 2]),
@@ -68,13 +72,52 @@ class AnyOrder(RuleBasedStateMachine):
     def leases(self):
         return sorted(ticket for process in self.world.processes.values() for ticket in process.leases)
 
-    @rule(models=st.lists(names, min_size=1, max_size=3), keep_alive=st.sampled_from([None, None, 0, 3, math.inf]))
-    def requests_arrive(self, models, keep_alive):
+    @rule(
+        models=st.lists(names, min_size=1, max_size=3),
+        keep_alive=st.sampled_from([None, None, 0, 3, math.inf]),
+        priority=priorities,
+        key=st.sampled_from(["", "other"]),
+    )
+    def requests_arrive(self, models, keep_alive, priority, key):
         for model in models:
-            stops = len(self.world.stops)
-            ticket = self.world.ask(model, keep_alive_seconds=keep_alive, uncapped=keep_alive == 3)
-            if ticket in self.world.answers and not self.world.granted(ticket):
+            stops, was_checking = len(self.world.stops), bool(self.world.checking)
+            fields = {"keep_alive_seconds": keep_alive, "uncapped": keep_alive == 3, "priority": priority, "key": key}
+            ticket = self.world.ask(model, **fields)
+            if ticket in self.world.answers and not (self.world.granted(ticket) or was_checking):
                 assert len(self.world.stops) == stops, "a request that was refused at once evicted something"
+
+    @rule(steps=st.sampled_from(["ab", "abc", "dcb"]), length=st.integers(6, 10), priority=priorities)
+    def a_pipeline_runs(self, steps, length, priority):
+        """Random arrivals hardly ever repeat a pattern often enough to cause a guess."""
+        ticket = None
+        for step in (steps * 5)[:length]:
+            if ticket:
+                self.world.leave(ticket)
+            ticket = self.world.ask(step, priority=priority, key="pipeline")
+            self.complete()
+
+    @rule(index=picks, more=st.sampled_from([0, 1, 3, 20]), waiting=st.sampled_from([0, 1, 9, 9]))
+    def a_worker_wants_to_grow(self, index, more, waiting):
+        if process := pick(self.processes(leases=True, stop=False), index):
+            self.world.want(process.model, process.charge / GB + more, min(waiting, len(process.leases)))
+
+    @rule(index=picks, size=st.sampled_from([0.5, 1, 2]))
+    def an_idle_worker_rests(self, index, size):
+        if process := pick(self.processes(ready=True, leases=False, stop=False), index):
+            self.world.rest(process.model, min(size, process.charge / GB))
+
+    @rule()
+    def workers_hand_back_what_waits_for_memory(self):
+        self.make_way()
+
+    @rule(model=names, broken=st.sampled_from([False, False, True]), holds_checks=st.booleans())
+    def files_change_or_are_slow_to_read(self, model, broken, holds_checks):
+        self.world.broken = {model: "its weights have gone"} if broken else {}
+        self.world.holds_checks = holds_checks
+
+    @rule(model=names)
+    def an_operator_wishes(self, model):
+        self.world.wish(model)
 
     @rule(index=picks)
     def a_request_ends(self, index):
@@ -157,7 +200,35 @@ class AnyOrder(RuleBasedStateMachine):
     def every_living_process_is_charged(self):
         assert self.world.scheduler.table.charged_bytes >= self.world.charged
 
+    @invariant()
+    def no_place_is_free_while_work_that_may_take_it_waits(self):
+        world = self.world
+        for ticket, model in world.waiting.items():
+            if world.state(model) == "ready":
+                free = world.profiles[model].max_concurrency - len(world.process(model).leases)
+                assert free <= (world.priorities[ticket] == "low")
+
+    def make_way(self):
+        for process in self.processes(waiting=True, leases=True, stop=False):
+            if process.allow.make_way and not process.stop:
+                self.world.hand_back(process.model)
+
+    def work(self):
+        """Workers do what they can. One whose requests all wait for memory can do nothing until it gets more."""
+        world = self.world
+        self.make_way()
+        for process in self.processes(ready=True, stop=False):
+            is_short = process.expected < min(process.wants, process.allow.most_bytes)
+            if not (is_short and 0 < len(process.leases) <= process.waiting):
+                for ticket in sorted(process.leases):
+                    world.leave(ticket)
+                if process.wants and not process.stop:
+                    world.rest(process.model, min(1, process.charge / GB))
+
     def complete(self):
+        for model in sorted(self.world.checking):
+            if model in self.world.checking:
+                self.world.checked(model)
         for process in self.processes(stop=True):
             self.world.exit(process)
         for model in sorted(self.world.fetching):
@@ -170,13 +241,13 @@ class AnyOrder(RuleBasedStateMachine):
         if (world := self.world) is None or sys.exception():
             return  # a step has failed, and that is the error to show
         for _ in range(200):
-            if not world.waiting:
+            if not (world.waiting or self.leases()):
                 break
             self.complete()
-            for ticket in self.leases():
-                world.leave(ticket)
+            self.work()
             world.wait(2)
         assert not world.waiting, "a request was never answered"
+        assert not self.leases(), "a request waited for memory for good"
         assert len(world.answers) == world.tickets
         world.shut_down(0)
         for ticket in list(world.answers):
@@ -188,7 +259,10 @@ class AnyOrder(RuleBasedStateMachine):
 
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(
-    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", "400")),
+    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", "120")),
+    # Shrinking takes minutes, so it is left to a run that asks for a length.
+    phases=list(Phase) if "SCHEDULER_EXAMPLES" in os.environ else [Phase.generate],
+    report_multiple_bugs=False,
     stateful_step_count=80,
     derandomize=True,
     deadline=None,

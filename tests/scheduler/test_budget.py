@@ -64,7 +64,7 @@ def test_a_model_of_unknown_size_evicts_nothing_in_advance_and_is_charged_as_mea
     assert world.stops == [("a", "budget")]
 
 
-def test_loads_of_unknown_size_take_turns_of_ten_seconds_at_most():
+def test_loads_of_unknown_size_wait_for_each_other_for_ten_seconds_at_most():
     world = budget(9, profile("a", None), profile("b", None), profile("c", None), profile("known", 1))
     for name in ("a", "b", "c", "known"):
         world.ask(name)

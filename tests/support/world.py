@@ -26,12 +26,17 @@ def profile(name, size=1, **fields):
 class Process:
     id: int
     model: str | None
-    expected: int
+    expected: int  # its size at the start, and then what it has been allowed
     measured: int = 0
     ready: bool = False
     dead: bool = False
     stop: commands.Cause | None = None
     leases: set = field(default_factory=set)
+    guess: bool = False
+    wants: int = 0
+    waiting: int = 0
+    allow: commands.Allow | None = None
+    saves: bool = False
 
     @property
     def charge(self):
@@ -39,9 +44,11 @@ class Process:
 
 
 class World:
+    """Checks are answered at once, with the model's entry in `broken`, unless `holds_checks` is set."""
+
     def __init__(self, *profiles, **limits):
         self.now = 0.0
-        self.limits = Limits(**limits)
+        self.limits = Limits(**{"prefetch": "off", **limits})
         self.scheduler = Scheduler(self.limits)
         self.profiles = {}
         self.processes = {}
@@ -51,6 +58,15 @@ class World:
         self.uncapped = set()
         self.unpinned_by_operator = set()
         self.fetching = set()
+        self.checking = set()
+        self.checked_at = {}
+        self.holds_checks = False
+        self.broken = {}
+        self.wished = set()
+        self.unloaded = set()  # by the operator, and not asked for since
+        self.priorities = {}
+        self.arrivals = {}  # ticket -> when it first came, and with what
+        self.guesses = []  # (model, whether it was used)
         self.loads = []
         self.stops = []
         self.notices = []
@@ -66,6 +82,8 @@ class World:
         answer = self.scheduler.handle(event, self.now)
         for command in answer:
             getattr(self, f"_on_{type(command).__name__.lower()}")(command, event)
+        while self.checking and not self.holds_checks:
+            self.checked(min(self.checking))
         return answer
 
     def configure(self, *profiles, removed=(), **limits):
@@ -73,11 +91,16 @@ class World:
         self.profiles |= {each.name: each for each in profiles}
         for name in removed:
             self.profiles.pop(name, None)
+        self.unloaded -= {*removed, *(each.name for each in profiles if each.preload or each.pinned)}
         self.send(events.Configured(profiles, tuple(removed), self.limits))
 
     def ask(self, model, **fields):
         self.tickets += 1
         self.waiting[self.tickets] = model
+        self.arrivals[self.tickets] = self.now - fields.get("waited_seconds", 0), fields
+        self.unloaded.discard(model)
+        if model in self.profiles:
+            self.priorities[self.tickets] = fields.get("priority") or self.profiles[model].priority
         if fields.get("uncapped"):
             self.uncapped.add(self.tickets)
         self.send(events.Arrived(self.tickets, model, **fields))
@@ -108,11 +131,48 @@ class World:
 
     def fetched(self, model, error=None):
         self.fetching.remove(model)
+        self.checked_at[model] = self.now
         if not error and model in self.profiles:
             self.configure(dataclasses.replace(self.profiles[model], fetched=True))
         self.send(events.Fetched(model, error))
 
+    def checked(self, model):
+        self.checking.remove(model)
+        self.checked_at[model] = -math.inf if model in self.broken else self.now
+        self.send(events.Checked(model, self.broken.get(model)))
+
+    def want(self, model, size, waiting=0):
+        process = self.process(model)
+        process.wants, process.waiting, process.allow = round(size * GB), waiting, None
+        process.expected = min(process.expected, process.wants)
+        self.send(events.Wants(process.id, process.wants, waiting))
+        assert process.allow or process.stop, "a worker's question went unanswered"
+        return process.allow
+
+    def hand_back(self, model):
+        """The worker returns the requests that wait for memory, and they are queued again."""
+        process = self.process(model)
+        tickets = sorted(process.leases)[-process.waiting :]
+        self.want(model, process.expected / GB)
+        for ticket in tickets:
+            self.leave(ticket)
+        arrivals = (self.arrivals[ticket] for ticket in tickets)
+        return [self.ask(model, **fields | {"waited_seconds": self.now - time}) for time, fields in arrivals]
+
+    def rest(self, model, size):
+        process = self.process(model)
+        process.expected = process.measured = round(size * GB)
+        process.wants = process.waiting = 0
+        self.send(events.Rests(process.id, process.measured))
+
+    def wish(self, model):
+        self.wished.add(model)
+        self.unloaded.discard(model)
+        self.send(events.Wish(model))
+
     def unload(self, model, force=False):
+        self.wished.discard(model)
+        self.unloaded.add(model)
         self.unpinned_by_operator.add(model)
         self.send(events.Unload(model, force))
 
@@ -138,9 +198,9 @@ class World:
             self.send(events.Tick())
         self.now = until
 
-    def run(self, model, size=None):
+    def run(self, model, size=None, **fields):
         """Ask for a model and let whatever that takes happen. Returns the ticket, with its lease."""
-        ticket = self.ask(model)
+        ticket = self.ask(model, **fields)
         while ticket in self.waiting:
             if stopping := [process for process in self.processes.values() if process.stop]:
                 self.exit(stopping[0])
@@ -148,9 +208,9 @@ class World:
                 self.ready(model, size)
         return ticket
 
-    def use(self, *models):
+    def use(self, *models, **fields):
         for model in models:
-            self.leave(self.run(model))
+            self.leave(self.run(model, **fields))
             self.wait(0.001)
 
     # What can be seen
@@ -187,7 +247,10 @@ class World:
         assert self._answer(command) == process.model
         assert process.ready and not process.stop and not process.dead, "a lease on a worker that doesn't serve"
         if command.ticket not in self.uncapped:
-            assert len(process.leases) < self.profiles[process.model].max_concurrency
+            places = self.profiles[process.model].max_concurrency
+            assert len(process.leases) < places
+            low = sum(self.priorities[ticket] == "low" for ticket in (*process.leases, command.ticket))
+            assert low < places or places == 1 or self.priorities[command.ticket] != "low", "low work took every place"
         process.leases.add(command.ticket)
 
     def _on_reject(self, command, _):
@@ -211,23 +274,75 @@ class World:
         process = self.processes.setdefault(command.worker, Process(command.worker, None, 0))
         assert process.model is None and not process.stop
         process.model, process.expected = command.model, command.expected_bytes
+        process.guess = command.prefetch
+        if command.prefetch:
+            self._check_guess(command.model)
         self.loads.append(command.model)
         assert self.resident_count <= self.limits.max_resident, "a load went over the cap"
         assert self.charged <= self.limits.budget_bytes, "a load went over the budget"
 
+    def _check_guess(self, model):
+        assert self.limits.prefetch != "off"
+        assert model not in self.unloaded, "a guess undid an operator's unload"
+        assert not self.scheduler.pressure.active, "a guess ran under pressure"
+        loading = [each for each in self.processes.values() if each.model and not (each.ready or each.stop)]
+        assert all(each.guess for each in loading), "a guess was loaded beside a model that somebody asked for"
+
+    def _on_guessed(self, command, event):
+        process = self.process(command.model)
+        assert process.guess, "a guess was counted twice"
+        assert command.used == (event == events.Wish(command.model) or command.model in self.waiting.values())
+        process.guess = False
+        self.guesses.append((command.model, command.used))
+
+    def _on_allow(self, command, _):
+        process = self.processes[command.worker]
+        assert not process.stop
+        assert command.size_bytes >= process.expected, "a worker lost room that it had not given back"
+        declared = process.model in self.profiles and self.profiles[process.model].declared
+        grew = command.size_bytes > process.charge and not declared
+        process.expected, process.allow = command.size_bytes, command
+        if grew:
+            assert command.size_bytes <= process.wants, "a worker got more than it asked for"
+            assert command.size_bytes <= self.profiles.get(process.model, Profile("")).limit_bytes
+            assert self.charged <= self.limits.budget_bytes, "growth went over the budget"
+
+    def _on_check(self, command, _):
+        assert command.model not in self.checking
+        self.checking.add(command.model)
+
     def _on_startspare(self, command, _):
-        self.processes[command.worker] = Process(command.worker, None, 150 * 10**6)
+        self.processes[command.worker] = Process(command.worker, None, (130 if command.model else 150) * 10**6)
+        self.warmed += [command.model] if command.model else []
         assert self.charged <= self.limits.budget_bytes, "a spare went over the budget"
 
-    def _on_stop(self, command, _):
+    def _on_stop(self, command, event):
         process = self.processes[command.worker]
         assert not process.stop
         assert process.dead or not process.leases, "a leased worker was stopped without cause"
         pinned = process.model in self.profiles and self.profiles[process.model].pinned
         if pinned and process.model not in self.unpinned_by_operator:
             assert command.cause.reason not in FOR_ROOM, "a pinned worker was evicted"
-        process.stop = command.cause
+        assert not process.guess, "a wasted guess wasn't counted"
+        self._check_beneficiary(command.cause)
+        hurried = process.dead or command.cause.reason is Reason.PRESSURE or event == events.Unload(process.model, True)
+        assert not (command.save_prompts and (hurried or not process.ready)), "prompts were saved at the wrong time"
+        process.stop, process.saves = command.cause, command.save_prompts
         self.stops.append((process.model, command.cause.reason))
+
+    def _check_beneficiary(self, cause):
+        """An eviction names the model that it is for."""
+        words = cause.detail.split()
+        if cause.reason not in FOR_ROOM or self.cuts:
+            return
+        if words[:2] == ["to", "prefetch"]:
+            assert self.limits.prefetch == "swap", "a guess evicted a model"
+        elif words[:1] == ["for"] and len(words) == 2:
+            asked_for = words[1] in (*self.waiting.values(), *self.wished) or self.profiles[words[1]].pinned
+            assert asked_for, "a model that nobody asked for evicted another"
+        else:
+            return
+        assert self.checked_at.get(words[-1], -math.inf) >= self.now - 2, "an eviction for a model that wasn't checked"
 
     def _on_fetch(self, command, _):
         assert command.model not in self.fetching

@@ -35,15 +35,15 @@ def test_the_next_model_starts_only_after_the_old_one_has_exited():
     assert world.loads == ["a", "b"]
 
 
-def test_a_loading_model_serves_its_waiters_before_it_makes_way():
+def test_a_model_that_has_just_loaded_serves_its_waiters_before_it_makes_way():
     world = one_slot("a", "b", max_concurrency=1)
     first, second = world.ask("a"), world.ask("a")
     world.ask("b")
     world.wait(60)
     world.ready("a")
-    late = world.ask("a")
     world.leave(first)
     assert world.granted(second)
+    late = world.ask("a")
     world.leave(second)
     assert world.stops == [("a", "capacity")]
     assert late in world.waiting
