@@ -9,6 +9,9 @@ import pytest
 from tests.support.router import CHAT, is_running, wait_for
 
 
+pytestmark = pytest.mark.slow
+
+
 def one_slot(router, *names, **registry):
     return router.start(max_resident_models=1, models={name: router.standin(name) for name in names}, **registry)
 
@@ -188,7 +191,7 @@ def test_bad_requests_name_their_cause_and_evict_nothing(router, tmp_path):
         ("{}", 400, "names no model"),
         ('{"model": "too-large",}', 400, "line 1 column"),
         ('{"model": "no-program"}', 502, "'no-such-server' is not a program"),
-        ('{"model": "no-weights"}', 502, "has no weight files"),
+        ('{"model": "no-weights", "messages": [{"role": "user", "content": "Hi"}]}', 502, "has no weight files"),
         ('{"model": "too-large"}', 507, "needs 9.0 GB, but the budget is 2.0 GB"),
     ]
     for body, status, cause in cases:
