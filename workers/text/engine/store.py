@@ -76,10 +76,7 @@ class PromptStore:
         kept: list[Saved] = []
         for entry, layers in entries:
             if (saved := self._covering(entry)) is None:
-                # Making room for an older entry must not push out a newer one that has just been written.
-                if sum(each.size_bytes for each in kept) + entry.size_bytes > self._limit_bytes and kept:
-                    continue
-                if (saved := self.write(entry, layers, deadline)) is None:
+                if (saved := self.write(entry, layers, deadline, sum(each.size_bytes for each in kept))) is None:
                     continue
                 written.append(saved)
             prompt_store.mark_used(saved.path)
@@ -88,13 +85,15 @@ class PromptStore:
             prompt_store.mark_used(saved.path)
         return written
 
-    def write(self, entry: Known, layers: caches.Layers, deadline: float) -> Saved | None:
-        """None if it is on disk already, or can't be written by the deadline."""
+    def write(self, entry: Known, layers: caches.Layers, deadline: float, newer_bytes: int = 0) -> Saved | None:
+        """None if it is on disk already, can't be written by the deadline, or would push out `newer_bytes`."""
         if self._covering(entry) is not None:
             return None
         path = self._folder / f"{self._identity[:12]}-{entry.key.name}{prompt_store.SUFFIX}"
         try:
             contents = prompt_file.Contents(self._identity, entry, layers)
+            if newer_bytes and newer_bytes + contents.size_bytes > self._limit_bytes:
+                return None
             with prompt_store.writing(path, contents.size_bytes, self._limit_bytes) as file:
                 contents.write(file, deadline)
         except (OSError, TypeError) as error:
