@@ -40,6 +40,7 @@ class BuiltinWorker(Worker):
         self._failure: str | None = None
         self._serial = 0  # of its latest `want` or `rest`
         self._has_store = False
+        self.is_lean = False  # as a spare, it has room for one model's imports only
         self.warming_since: float | None = None
 
     @property

@@ -47,16 +47,19 @@ class Fleet:
         spare = self.workers[command.worker] = BuiltinWorker(command.worker, self._around, self._spare_output)
         spare.spawn(self._registry.config.base, {})
         spare.tasks.append(tasks.spawn(self._watch(spare)))
-        spare.warm(self._registry.warm_targets())
+        only = self._imports_of(command.model) if command.model else []
+        spare.is_lean = bool(only)
+        spare.warm(only or self._registry.warm_targets())
 
     def warm(self, command: commands.Warm) -> None:
-        spare, files = self.workers.get(command.worker), self._registry.located.get(command.model)
-        if isinstance(spare, BuiltinWorker) and files and files.kind:
-            spare.warm([(files.kind, files.architecture)])
+        spare = self.workers.get(command.worker)
+        if isinstance(spare, BuiltinWorker) and (targets := self._imports_of(command.model)):
+            spare.warm(targets)
 
     def rewarm_spares(self) -> None:
         for spare in self.spares():
-            spare.warm(self._registry.warm_targets())
+            if not spare.is_lean:
+                spare.warm(self._registry.warm_targets())
 
     def allow(self, command: commands.Allow) -> None:
         if isinstance(worker := self.workers.get(command.worker), BuiltinWorker):
@@ -104,6 +107,10 @@ class Fleet:
                 self._learn_peak(worker)
         # A reading taken while a worker exited may still count it, and would blame other programs for its memory.
         return system if system.is_fresh and before <= self.workers.keys() else None
+
+    def _imports_of(self, model: str) -> list[tuple[str, str | None]]:
+        files = self._registry.located.get(model)
+        return [(files.kind, files.architecture)] if files and files.kind else []
 
     def _learn_peak(self, worker: Worker) -> None:
         if worker.plan and worker.run and not worker.asks_for_memory and worker.measured_bytes > worker.run.peak_bytes:
