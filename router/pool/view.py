@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from router.clock import Clock
@@ -87,8 +87,12 @@ class View:
 
     def models(self) -> list[Status]:
         """Every model, including those that have left the registry and still have a worker."""
+        return list(self.each_model())
+
+    def each_model(self) -> Iterator[Status]:
+        """Each is described only when its place comes, so that a reader of thousands can pause in between."""
         in_flight = self._in_flight()
-        return [self._describe(model, in_flight[model.name]) for model in self._every().values()]
+        return (self._describe(model, in_flight[name]) for name, model in self._every().items())
 
     def active_models(self) -> list[Status]:
         """Like `models`, without those that are unloaded and have only zeros to report. It suits a large registry."""
