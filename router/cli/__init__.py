@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from router.cli import check, control, doctor, launch, ps, pull, run, serve, service
+from router.cli import check, control, doctor, init, launch, listing, ps, pull, rm, run, serve, service
 
 app = typer.Typer(
     help="One OpenAI-compatible address for more MLX models than fit in memory.",
@@ -16,6 +16,9 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(launch.launch)
+app.command("list")(listing.list_models)
+app.command()(rm.rm)
+app.command()(init.init)
 app.command()(control.forget)
 app.add_typer(service.app, name="service")
 app.command(context_settings={"allow_extra_args": True})(serve.serve)

@@ -154,11 +154,13 @@ class _Converter:
 
 def _is_command(key: KeyPath) -> bool:
     """`cmd` and `macros` are llama-swap's, whose files `mlx-swap init --from` reads."""
-    is_macro = len(key) in (2, 4) and key[-2] == "macros"
+    is_macro = key[:-1] == ("macros",) or (len(key) == 4 and key[2] == "macros")
     return is_macro or (key[:1] == ("models",) and key[2:] in (("command",), ("cmd",)))
 
 
 def _is_passed_on(key: KeyPath) -> bool:
+    if key[2:3] == ("filters",) and len(key) > 4:  # llama-swap's
+        return True
     if len(key) < 4 or key[0] != "models":
         return False
     return key[2] in ("defaults", "options") or (key[2] == "aliases" and len(key) > 4)

@@ -1,6 +1,7 @@
 """Precedence: flag, `MLX_SWAP_*`, `MLX_AUDIO_*`, file, default."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from router.config import checks, document, variables
+from router.config import checks, document, llama_swap, variables
 from router.config.problems import ConfigError, Problem
 from router.config.resolved import Config
 from router.config.schema import Entry, KeyItem, Settings
@@ -65,6 +66,9 @@ def read_address(sources: Sources) -> tuple[str, int]:
 
 def _load(sources: Sources, only: tuple[str, ...] = ()) -> Config:
     source = document.read(sources.path) if sources.path else document.Document()
+    if not only and llama_swap.is_llama_swaps(source.data):
+        advice = f"Convert it with `mlx-swap init --from {shlex.quote(source.name)}`"
+        raise ConfigError(f"{source.name}: this looks like llama-swap's config. {advice}")
     problems: list[Problem] = []
     origins: dict[str | int, str] = {}
     overrides = {}

@@ -9,6 +9,7 @@
       detect, backends          its kind, and whether an installed backend has its architecture
       builtin, command          why a load would surely fail
       details                   what clients are told about it
+    in_use                    keeps `rm` from the files of a loaded model
     llama_cpp                 the command that runs a GGUF file
     sizing, blas, plan        what the scheduler and a worker are told
     downloads, download       the process that fetches a model, and what runs in it

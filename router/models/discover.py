@@ -17,6 +17,7 @@ from router.models.locate import Finding, Located, find, why_unusable
 
 DEEPEST_FOLDER = 4
 MOST_FOLDERS = 20_000  # below one place, which may be a whole disk by mistake
+UNFINISHED = "it is not all there, or has no weights for MLX. `mlx-swap pull` fetches what it can"
 _SHARD = re.compile(r"-\d+-of-\d+$")
 
 
@@ -38,7 +39,7 @@ class Found:
 
     @property
     def problem(self) -> str | None:
-        return why_unusable(self.files) if self.files else "its download is unfinished, or has no weights for MLX"
+        return why_unusable(self.files) if self.files else UNFINISHED
 
     @property
     def kind(self) -> str | None:
@@ -93,8 +94,8 @@ def is_on_disk(name: str) -> bool:
 def _in_hub_cache() -> Iterator[tuple[str, str, Path]]:
     for repo_id in hub.repo_ids():
         with contextlib.suppress(OSError, ValueError):
-            if folder := hub.snapshot(repo_id):
-                yield repo_id, repo_id, folder
+            # A first download has no snapshot to show until it has ended.
+            yield repo_id, repo_id, hub.snapshot(repo_id) or hub.repo_folder(repo_id)
 
 
 def _in_folders(root: Path) -> Iterator[tuple[str, str, Path]]:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from router.models import hub, resume
+from router.models import hub, in_use, resume
 from router.models.weights import MLX_SUFFIXES
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ def download(
         if order.only:
             _add_files(api, order)
         else:
-            _download(api, order, report)
+            with in_use.holding([order.repo_id]):
+                _download(api, order, report)
     except errors.GatedRepoError as error:
         raise DownloadFailed("it is gated. Accept its terms on huggingface.co, and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:

@@ -1,0 +1,249 @@
+"""A llama-swap config as a registry, with a note for each thing that has no counterpart. No note repeats a value."""
+
+import json
+import os
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from router.config import checks, document, words
+from router.config.macros import Macros
+from router.config.problems import ConfigError
+from router.config.resolved import is_loopback
+from router.config.schema import Settings
+from router.config.variables import PORT
+
+_OWN_KEYS = {"macros", "groups", "matrix", "hooks", "peers", "healthCheckTimeout", "startPort", "globalTTL", "apiKeys"}
+_BY_BUDGET = "models stay loaded side by side while they fit memory_budget. Give each its `memory`, or set a cap"
+_NO_COUNTERPART = {
+    "groups": _BY_BUDGET,
+    "matrix": _BY_BUDGET,
+    "profiles": _BY_BUDGET,
+    "startPort": "each command gets a free port",
+    "logLevel": "use `serve --log-level`",
+    "cmdStop": "a worker gets SIGTERM, so a container must run attached, and needs `memory` since it can't be measured",
+    "unlisted": "every model is listed",
+    "stripParams": "a request's fields are passed on",
+}
+_SECONDS = re.compile(r"-?\d{1,9}(\.\d+)?")
+
+
+@dataclass
+class Conversion:
+    registry: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def is_llama_swaps(data: dict[str, Any]) -> bool:
+    models = data.get("models")
+    keys = {
+        key
+        for entry in (models.values() if isinstance(models, dict) else ())
+        if isinstance(entry, dict)
+        for key in entry
+    }
+    return not keys & {"model", "command", "url"} and ("cmd" in keys or bool(data.keys() & _OWN_KEYS))
+
+
+def convert(path: Path) -> Conversion:
+    """Raises ConfigError if nothing can be made of the file."""
+    source = document.read(path)
+    if not is_llama_swaps(source.data):
+        raise ConfigError(f"{path}: this is no llama-swap config, whose `models` each have a `cmd`")
+    converter = _Converter(source, path.absolute().parent)
+    try:
+        converter.convert()
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from error
+    if not converter.result.registry["models"]:
+        raise ConfigError("\n".join([f"{path}: no model could be converted", *converter.result.notes]))
+    return converter.result
+
+
+class _Converter:
+    def __init__(self, source: document.Document, folder: Path) -> None:
+        self.result = Conversion()
+        self._source, self._folder = source, folder
+        self._models: dict[str, Any] = {}
+        self._names: set[str] = set()  # with aliases
+
+    def convert(self) -> None:
+        top, registry = dict(self._source.data), self.result.registry
+        macros = Macros(_mapping(top.pop("macros", None), "macros"))
+        if not any(top.get(key) for key in ("groups", "matrix", "profiles")):
+            registry["max_resident_models"] = 1  # without those, llama-swap runs one model at a time
+        for theirs, ours in (("healthCheckTimeout", "load_timeout"), ("globalTTL", "idle_ttl")):
+            if (seconds := _number(top.pop(theirs, None), theirs)) is not None and seconds > 0:
+                registry[ours] = seconds
+        if keys := _list(top.pop("apiKeys", None), "apiKeys"):
+            registry["api_keys"] = [macros.text(key) for key in keys]
+        models = _mapping(top.pop("models", None), "models")
+        self._names.update(models)
+        for name, entry in models.items():
+            try:
+                self._add(name, self._entry(name, dict(_mapping(entry, "it")), macros))
+            except ValueError as error:
+                self._note(("models", name), f"the model is left out: {error}")
+        for name, peer in _mapping(top.pop("peers", None), "peers").items():
+            try:
+                self._add_peer(name, dict(_mapping(peer, "it")), macros)
+            except ValueError as error:
+                self._note(("peers", name), f"its models are left out: {error}")
+        self._preload(dict(_mapping(top.pop("hooks", None), "hooks")))
+        self._note_rest((), top)
+        registry["models"] = self._models
+
+    def _entry(self, name: str, theirs: dict[str, Any], macros: Macros) -> dict[str, Any]:
+        place = ("models", name)
+        macros = macros.of_model(name, _mapping(theirs.pop("macros", None), "macros"))
+        command = macros.command(theirs.pop("cmd", None))
+        proxy = macros.text(theirs.pop("proxy", None) or "")
+        ours: dict[str, Any] = {"command": _join(self._with_port(place, self._anchored(command), proxy))}
+        if variables := [macros.text(each).partition("=") for each in _list(theirs.pop("env", None), "env")]:
+            if not all(sign for _, sign, _ in variables):
+                raise ValueError("each line of its env must be NAME=value")
+            ours["env"] = {variable: value for variable, _, value in variables}
+        if (path := macros.text(theirs.pop("checkEndpoint", None) or "/health")) == "none":
+            self._note((*place, "checkEndpoint"), "a command always has a health check. /v1/models was put in")
+        if path != "/health":
+            ours["health_path"] = "/v1/models" if path == "none" else "/" + path.removeprefix("/")
+        if (seconds := _number(macros.value(theirs.pop("ttl", None)), "ttl")) is not None and seconds >= 0:
+            ours["idle_ttl"] = seconds
+        if most := _number(macros.value(theirs.pop("concurrencyLimit", None)), "concurrencyLimit"):
+            ours["max_concurrency"] = most
+        if upstream := theirs.pop("useModelName", None):
+            ours["upstream_model"] = macros.text(upstream)
+        aliases = [
+            each.get("id") if isinstance(each, dict) else each for each in _list(theirs.pop("aliases", None), "aliases")
+        ]
+        ours["aliases"] = {macros.text(alias): {} for alias in aliases}
+        self._filters(place, theirs.pop("filters", None), ours, macros)
+        self._note_rest(place, theirs)
+        return ours
+
+    def _filters(self, place: tuple[str, str], written: Any, ours: dict[str, Any], macros: Macros) -> None:
+        filters = dict(_mapping(written, "filters"))
+        defaults = dict(_mapping(macros.value(filters.pop("setParams", None)), "setParams"))
+        for alias, fields in _mapping(macros.value(filters.pop("setParamsByID", None)), "setParamsByID").items():
+            (defaults if alias == place[1] else ours["aliases"].setdefault(alias, {})).update(_mapping(fields, alias))
+        if defaults:
+            ours["defaults"] = defaults
+        if defaults or any(ours["aliases"].values()):
+            self._note((*place, "filters"), "the fields that it sets became defaults, which a client's own override")
+        self._note_rest((*place, "filters"), filters)
+
+    def _add_peer(self, name: str, peer: dict[str, Any], macros: Macros) -> None:
+        shared: dict[str, Any] = {"url": macros.text(peer.pop("proxy", None)), "aliases": {}}
+        if key := peer.pop("apiKey", None):
+            shared["api_key"] = macros.text(key)
+        self._filters(("peers", name), peer.pop("filters", None), shared, macros)
+        for model in map(macros.text, _list(peer.pop("models", None), "models")):
+            if model in self._names:
+                self._note(("peers", name, "models"), f"{model!r} is left out, since another model has that name")
+            else:
+                self._add(model, dict(shared))
+        self._note_rest(("peers", name), peer)
+
+    def _add(self, name: str, entry: dict[str, Any]) -> None:
+        aliases = entry.pop("aliases")
+        for taken in sorted(aliases.keys() & self._names):
+            self._note(("models", name, "aliases"), f"{taken!r} is left out, since another model has that name")
+        if aliases := {alias: fields for alias, fields in aliases.items() if alias not in self._names}:
+            entry["aliases"] = aliases if any(aliases.values()) else list(aliases)
+        _check(name, entry)
+        self._models[name] = entry
+        self._names.update([name, *aliases])
+
+    def _preload(self, hooks: dict[str, Any]) -> None:
+        at_start = dict(_mapping(hooks.pop("on_startup", None), "on_startup"))
+        for wanted in _list(at_start.pop("preload", None), "preload"):
+            entries = [each for name, each in self._models.items() if wanted in (name, *each.get("aliases", ()))]
+            if entries and "command" in entries[0]:
+                entries[0]["preload"] = True
+            else:
+                self._note(("hooks", "on_startup", "preload"), f"there is no command named {wanted!r}")
+        self._note_rest(("hooks",), hooks)
+        self._note_rest(("hooks", "on_startup"), at_start)
+
+    def _anchored(self, command: list[str]) -> list[str]:
+        """A command runs in its registry's folder, so paths that start from the old file's are made absolute."""
+        is_relative = re.compile(r"[^/~$-].*[/.].*|\./.*").fullmatch
+        return [
+            os.path.normpath(self._folder / word) if is_relative(word) and os.path.exists(self._folder / word) else word
+            for word in command
+        ]
+
+    def _with_port(self, place: tuple[str, str], command: list[str], proxy: str) -> list[str]:
+        """The router chooses the port, so a fixed one is replaced."""
+        address = urlsplit(proxy.replace(PORT, "0"))
+        if proxy and (
+            not (is_loopback(address.hostname or "") or address.hostname == "0.0.0.0") or address.path.strip("/")
+        ):
+            self._note((*place, "proxy"), "a command is reached at 127.0.0.1, with no path. Otherwise use `url`")
+        if any(PORT in word for word in command):
+            return command
+        # As in `--port 8999`, `--port=8999`, `--listen host:8999` and docker's `-p 8999:8080`, but not `-c 8999`.
+        fixed = re.compile(rf"(^|[=:]){address.port}(?=$|:)")
+        for index, word in enumerate(command):
+            flag = word.partition("=")[0] if word.startswith("-") else command[index - 1]
+            if address.port and re.search("^-p$|port|listen|publish|addr|bind", flag) and fixed.search(word):
+                return [*command[:index], fixed.sub(rf"\g<1>{PORT}", word, count=1), *command[index + 1 :]]
+        if Path(command[0]).name.startswith("llama-server"):
+            return [*command, "--port", PORT]
+        raise ValueError(f"its cmd must say where to listen, as in `--port {PORT}`")
+
+    def _note_rest(self, place: tuple[str, ...], rest: dict[str, Any]) -> None:
+        for key, value in rest.items():
+            if value:
+                self._note((*place, key), _NO_COUNTERPART.get(key, "there is no such setting"))
+
+    def _note(self, key: tuple[str, ...], message: str) -> None:
+        self.result.notes.append(f"{'.'.join(key)} (line {self._source.place(key).rpartition(':')[2]}): {message}")
+
+
+def _check(name: str, entry: dict[str, Any]) -> None:
+    """What is written must load, wherever the variables that it names are set."""
+    plain = json.loads(re.sub(r"\$\{(?!PORT\})\w+\}", "value", json.dumps(entry)))
+    if "command" in plain:
+        plain["command"] = words.split(plain["command"])
+    if "${" in entry.get("url", ""):
+        plain["url"] = "http://host"
+    try:
+        problems = [
+            (each.key[-1], each.message) for each in checks.check(Settings.model_validate({"models": {name: plain}}))
+        ]
+    except ValidationError as error:
+        problems = [(each["loc"][-1], each["msg"]) for each in error.errors()]
+    if problems:
+        raise ValueError("{}: {}".format(*problems[0]))
+
+
+def _join(command: list[str]) -> str:
+    """A line for each flag."""
+    quoted = [word if re.fullmatch(r"[\w@%+=:,./${}~-]+", word) else shlex.quote(word) for word in command]
+    return quoted[0] + "".join(("\n" if re.match(r"--?[A-Za-z]", word) else " ") + word for word in quoted[1:]) + "\n"
+
+
+def _mapping(value: Any, name: str) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise ValueError(f"{name} must be `key: value` lines")
+    return value or {}
+
+
+def _list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, dict):
+        raise ValueError(f"{name} must be a list")
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _number(value: Any, name: str) -> float | None:
+    if value is None:
+        return None
+    if not _SECONDS.fullmatch(text := str(value).strip()):
+        raise ValueError(f"{name} must be a number")
+    return float(text) if "." in text else int(text)
