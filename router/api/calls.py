@@ -73,10 +73,10 @@ async def read(
     counted: Counted,
     name_fields: Sequence[str] = ("model",),
 ) -> Call:
-    names = service.pool.registry.names
+    registry = service.pool.registry
     if request.path.startswith(UPSTREAM_PREFIX):
-        return await read_upstream_call(request, names, caller, counted.outcome, counted.body)
-    return await read_call(request, names, caller, counted.outcome, counted.body, name_fields)
+        return await read_upstream_call(request, registry, caller, counted.outcome, counted.body)
+    return await read_call(request, registry, caller, counted.outcome, counted.body, name_fields)
 
 
 @asynccontextmanager
@@ -103,7 +103,7 @@ async def ask(
         else:
             counted = stack.enter_context(Counted(service, route or path, caller))
             outcome, body = counted.outcome, counted.body
-        target = caller.resolve(service.pool.registry.names, name)
+        target = await caller.find(service.pool.registry, name)
         if isinstance(content, Body):
             body = content  # which stays its maker's to close
         else:

@@ -59,6 +59,7 @@ async def logs(request: web.BaseRequest, service: Service) -> web.StreamResponse
 async def events(request: web.BaseRequest, service: Service) -> web.StreamResponse:
     pool = service.pool
     tail = _Tail(request, pool, request.query["logs"]) if "logs" in request.query else None
+    await pool.registry.refresh()
     response = await _begin(request, pool, "text/event-stream")
     last_id, last_status = 0, None
     with contextlib.suppress(ConnectionError):
@@ -68,7 +69,7 @@ async def events(request: web.BaseRequest, service: Service) -> web.StreamRespon
             batch = [_event("happening", told) for each in news if (told := _as_told(each, pool, caller))]
             if tail and (lines := tail.read()):
                 batch.append(_event("log", {"model": request.query["logs"], "lines": lines}))
-            if (status := service.snapshots.event(caller, service.closing)) is not last_status:
+            if (status := await service.snapshots.event(caller, service.closing)) is not last_status:
                 batch.append(last_status := status)
             await response.write(b"".join(batch))
     return response

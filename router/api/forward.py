@@ -79,4 +79,4 @@ async def _read_first_message(
         raise problem
     counted.body.append(text.encode())
     fields = await read_json(counted.body)
-    return make_call(request, service.pool.registry.names, caller, counted.outcome, counted.body, fields)
+    return await make_call(request, service.pool.registry, caller, counted.outcome, counted.body, fields)

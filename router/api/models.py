@@ -12,13 +12,13 @@ from router.api import guards
 from router.api.calls import load_now, new_body
 from router.api.forward import forward
 from router.api.service import Service
+from router.api.snapshots import encode_listing
 from router.config import Model
 from router.errors import ApiError
 from router.models.names import Target
 from router.pool.pool import Pool
 from router.proxy.call import Call, Outcome
 from router.proxy.caller import Caller
-from router.proxy.json_fields import encode_json
 from workers.contract.voices import OPENAI_VOICES, list_voices
 
 PREFIX = "/v1/models/"
@@ -46,7 +46,8 @@ def _card(pool: Pool, name: str, model: Model) -> dict[str, Any]:
     }
 
 
-def _targets(request: web.BaseRequest, pool: Pool) -> dict[str, Target]:
+async def _targets(request: web.BaseRequest, pool: Pool) -> dict[str, Target]:
+    await pool.registry.refresh()
     visible = guards.caller(request, pool.config).visible(pool.registry.names)
     return {name: each for name, each in visible.items() if pool.registry.is_real(each.model.name)}
 
@@ -60,15 +61,16 @@ def _for_client(request: web.BaseRequest, card: dict[str, Any]) -> dict[str, Any
 
 async def list_models(request: web.BaseRequest, service: Service) -> web.Response:
     pool = service.pool
-    cards = [_for_client(request, _card(pool, name, each.model)) for name, each in _targets(request, pool).items()]
-    return web.json_response(body=encode_json({"object": "list", "data": cards, "has_more": False}))
+    targets = await _targets(request, pool)
+    cards = (_for_client(request, _card(pool, name, each.model)) for name, each in targets.items())
+    return web.json_response(body=await encode_listing({"object": "list", "has_more": False}, "data", cards))
 
 
 async def get_model(request: web.BaseRequest, service: Service) -> web.Response:
     pool, name = service.pool, request.path.removeprefix(PREFIX)
     if not name:
         return await list_models(request, service)
-    model = guards.caller(request, pool.config).resolve(pool.registry.names, name).model
+    model = (await guards.caller(request, pool.config).find(pool.registry, name)).model
     if not pool.registry.is_real(model.name):
         raise ApiError(404, "model_not_found", f"{name!r} is not in the registry, and has not been used yet.")
     return web.json_response(_for_client(request, _card(pool, name, model)))
@@ -103,7 +105,7 @@ def _not_managed(name: str) -> ApiError:
 async def load(request: web.BaseRequest, service: Service) -> web.Response:
     pool = service.pool
     caller = guards.require_admin(request, pool.config)
-    target = caller.resolve(pool.registry.names, name := _named(request, pool))
+    target = await caller.find(pool.registry, name := _named(request, pool))
     if (model := target.model).entry.url:
         raise _not_managed(name)
     if not _switch(request, "wait", default=True):
@@ -137,21 +139,22 @@ async def _unload_later(pool: Pool, name: str, force: bool) -> None:
     await pool.unload(name, force)
 
 
-def _speech_targets(request: web.BaseRequest, pool: Pool) -> dict[str, Target]:
-    return {name: each for name, each in _targets(request, pool).items() if pool.view.kind_of(each.model) == "tts"}
+async def _speech_targets(request: web.BaseRequest, pool: Pool) -> dict[str, Target]:
+    targets = await _targets(request, pool)
+    return {name: each for name, each in targets.items() if pool.view.kind_of(each.model) == "tts"}
 
 
 async def list_speech_models(request: web.BaseRequest, service: Service) -> web.Response:
-    return web.json_response({"models": [{"id": name} for name in _speech_targets(request, service.pool)]})
+    return web.json_response({"models": [{"id": name} for name in await _speech_targets(request, service.pool)]})
 
 
 async def list_speech_voices(request: web.BaseRequest, service: Service) -> web.StreamResponse:
     pool, name = service.pool, request.query.get("model")
     caller = guards.caller(request, pool.config)
-    targets = [caller.resolve(pool.registry.names, name)] if name else list(_speech_targets(request, pool).values())
-    if name and not targets[0].model.builtin:
+    targets = {name: await caller.find(pool.registry, name)} if name else await _speech_targets(request, pool)
+    if name and not targets[name].model.builtin:
         return await forward(request, service)
-    located = (pool.registry.located.get(target.model.name) for target in targets)
+    located = (pool.registry.located.get(target.model.name) for target in targets.values())
     own: set[str] = set()
     for folder in {files.folder for files in located if files and files.folder}:
         own.update(await asyncio.to_thread(list_voices, folder))

@@ -36,7 +36,7 @@ async def metrics(request: web.BaseRequest, service: Service) -> web.Response:
 
 async def get_status(request: web.BaseRequest, service: Service) -> web.Response:
     caller = guards.caller(request, service.pool.config)
-    return web.json_response(body=service.snapshots.take(caller, service.closing))
+    return web.json_response(body=await service.snapshots.take(caller, service.closing))
 
 
 async def reload(request: web.BaseRequest, service: Service) -> web.Response:

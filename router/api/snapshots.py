@@ -1,7 +1,10 @@
 """The status as JSON, cut down to what a caller may see, and shared among those who follow it."""
 
+import asyncio
 import importlib.metadata
+import itertools
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from router.pool.pool import Pool
@@ -13,9 +16,20 @@ from router.reloading import Reloader
 VERSION = importlib.metadata.version("mlx-swap")
 FRESH_SECONDS = 1.0
 # With thousands of models, followers get fewer snapshots rather than take more than this share of the router's time.
-MOST_SHARE = 0.02
+MOST_SHARE = 0.05
 LONGEST_PAUSE_SECONDS = 5.0
+ITEMS_AT_ONCE = 250
 _MESSAGES = ("error", "waiting_for", "leaving_because")
+
+
+async def encode_listing(fields: Status, name: str, items: Iterable[Status]) -> bytes:
+    """An object with these fields and one list. Thousands of items are made in slices, so that no stream pauses."""
+    remaining, slices = iter(items), []
+    while some := list(itertools.islice(remaining, ITEMS_AT_ONCE)):
+        slices.append(encode_json(some)[1:-1])
+        if len(some) == ITEMS_AT_ONCE:
+            await asyncio.sleep(0)
+    return b'%s,"%s":[%s]}' % (encode_json(fields)[:-1], name.encode(), b",".join(slices))
 
 
 @dataclass(frozen=True)
@@ -31,13 +45,14 @@ class Snapshots:
         self._pool, self._reloader = pool, reloader
         self._shared: dict[tuple[object, ...], _Snapshot] = {}
         self._changes = 0
+        self._one_at_a_time = asyncio.Lock()
         pool.on_change.add(self._note_change)
         pool.journal.listeners.append(lambda _: self._note_change())
 
     def _note_change(self) -> None:
         self._changes += 1
 
-    def take(self, caller: Caller, is_closing: bool) -> bytes:
+    async def take(self, caller: Caller, is_closing: bool) -> bytes:
         config, view, error = self._pool.config, self._pool.view, self._reloader.error
         status = {
             "version": VERSION,
@@ -53,32 +68,27 @@ class Snapshots:
             },
             "memory": view.memory(),
             "spares": view.spares(),
-            "models": self._shown(view.models(), caller),
         }
-        return encode_json(status)
+        return await encode_listing(status, "models", self._shown(view.models(), caller))
 
-    def event(self, caller: Caller, is_closing: bool) -> bytes:
+    async def event(self, caller: Caller, is_closing: bool) -> bytes:
         """The same object for as long as it is fresh, so that a follower can tell whether it has sent it."""
-        now, audience = self._pool.clock.now(), (caller.is_admin, caller.key and caller.key.models, is_closing)
-        last = self._shared.get(audience)
-        if last and (now < last.earliest_next_at or (now < last.stale_at and last.changes == self._changes)):
-            return last.event
-        event = b"event: status\ndata: %s\n\n" % self.take(caller, is_closing)
-        pause_seconds = min((self._pool.clock.now() - now) / MOST_SHARE, LONGEST_PAUSE_SECONDS)
-        self._shared = {key: each for key, each in self._shared.items() if now < each.stale_at + LONGEST_PAUSE_SECONDS}
-        # A pause that no reader would notice isn't worth a snapshot that lags behind a happening.
-        earliest_next_at = now + pause_seconds if pause_seconds > FRESH_SECONDS / 4 else now
-        self._shared[audience] = _Snapshot(event, self._changes, earliest_next_at, now + FRESH_SECONDS)
-        return event
+        audience = (caller.is_admin, caller.key and caller.key.models, is_closing)
+        async with self._one_at_a_time:
+            now, changes, last = self._pool.clock.now(), self._changes, self._shared.get(audience)
+            if last and (now < last.earliest_next_at or (now < last.stale_at and last.changes == changes)):
+                return last.event
+            cpu_before = time.thread_time()
+            event = b"event: status\ndata: %s\n\n" % await self.take(caller, is_closing)
+            pause_seconds = min((time.thread_time() - cpu_before) / MOST_SHARE, LONGEST_PAUSE_SECONDS)
+            self._shared = {key: old for key, old in self._shared.items() if now < old.stale_at + LONGEST_PAUSE_SECONDS}
+            self._shared[audience] = _Snapshot(event, changes, now + pause_seconds, now + FRESH_SECONDS)
+            return event
 
-    def _shown(self, models: list[Status], caller: Caller) -> list[Status]:
-        if caller.is_admin and not caller.is_bounded:
-            return models
+    def _shown(self, models: Iterable[Status], caller: Caller) -> Iterator[Status]:
         names = self._pool.registry.names
-        shown = []
         for model in models:
             aliases = [alias for alias in model["aliases"] if caller.may_use(alias, model["id"])]
             if aliases or caller.sees(model["id"]):
                 censored = {key: caller.censor(model[key], names) for key in _MESSAGES if model[key]}
-                shown.append(model | censored | {"aliases": aliases})
-        return shown
+                yield model | censored | {"aliases": aliases}

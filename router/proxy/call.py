@@ -13,7 +13,8 @@ from aiohttp import web
 from multidict import CIMultiDictProxy
 
 from router.errors import ApiError
-from router.models.names import Names, Target
+from router.models.names import Target
+from router.models.registry import Registry
 from router.pool.lease import Lease
 from router.proxy.body import BLOCK_BYTES, Body
 from router.proxy.caller import Caller, priority_of_tier
@@ -77,18 +78,23 @@ class Call:
 
 
 async def read_call(
-    request: web.BaseRequest, names: Names, caller: Caller, outcome: Outcome, body: Body, name_fields: Sequence[str]
+    request: web.BaseRequest,
+    registry: Registry,
+    caller: Caller,
+    outcome: Outcome,
+    body: Body,
+    name_fields: Sequence[str],
 ) -> Call:
     fields: Fields | None = None
     if request.body_exists:
-        is_json = await receive(request, body, names.config.settings, opaque=False)
+        is_json = await receive(request, body, registry.config.settings, opaque=False)
         fields = await read_json(body) if is_json else await read_form(body, request.headers.get("Content-Type", ""))
-    return make_call(request, names, caller, outcome, body, fields, name_fields)
+    return await make_call(request, registry, caller, outcome, body, fields, name_fields)
 
 
-def make_call(
+async def make_call(
     request: web.BaseRequest,
-    names: Names,
+    registry: Registry,
     caller: Caller,
     outcome: Outcome,
     body: Body,
@@ -100,10 +106,10 @@ def make_call(
     values = (query.values if query else {}) | (fields.values if fields else {})
     name = next((values[field] for field in name_fields if field in values), None)
     if name is None:
-        name = names.default_for(BUILTIN_PATHS.get(request.path, request.path))
+        name = registry.names.default_for(BUILTIN_PATHS.get(request.path, request.path))
     if not isinstance(name, str):
         raise _no_model(request, name, unread=fields is None and body.size > 0)
-    target = caller.resolve(names, name)
+    target = await caller.find(registry, name)
     _check_path(request.path)
     if priority := priority_of_tier(values.get("service_tier")):
         caller = dataclasses.replace(caller, priority=priority)
@@ -115,21 +121,21 @@ def make_call(
 
 
 async def read_upstream_call(
-    request: web.BaseRequest, names: Names, caller: Caller, outcome: Outcome, body: Body
+    request: web.BaseRequest, registry: Registry, caller: Caller, outcome: Outcome, body: Body
 ) -> Call:
     """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
     path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
     segments = path.removeprefix(UPSTREAM_PREFIX).split("/")
     prefixes = ((count, unquote("/".join(segments[:count]))) for count in range(min(len(segments), 32), 0, -1))
+    names = registry.names
     known = (each for each in prefixes if names.knows(each[1]) and caller.sees(names.resolve(each[1]).model))
     count, name = next(known, (1, unquote(segments[0])))
     rest = "/" + "/".join(segments[count:])
-    call = Call(
-        name, caller.resolve(names, name), caller, outcome, request.method, rest, raw_query, request.headers, body
-    )
+    target = await caller.find(registry, name)
+    call = Call(name, target, caller, outcome, request.method, rest, raw_query, request.headers, body)
     call.is_socket, call.is_opaque = wants_socket(request), True
     _check_path(unquote(rest))
-    await receive(request, body, names.config.settings, opaque=True)
+    await receive(request, body, registry.config.settings, opaque=True)
     return call
 
 

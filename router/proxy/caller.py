@@ -1,5 +1,6 @@
 """Who asks: which models they may use and see, and how soon they are served."""
 
+import contextlib
 import hashlib
 import re
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from router.config.resolved import Key
 from router.config.schema import PRIORITIES
 from router.errors import ApiError, did_you_mean, without_output
 from router.models.names import Names, Target
+from router.models.registry import Registry
 
 _TIERS = {"priority": "high", "flex": "low"}
 _HIDDEN_MODEL = "another model"
@@ -68,6 +70,13 @@ class Caller:
         hint = did_you_mean(name, self.visible(names), most=3)
         message = f"There is no model named {name[:200]!r} for this key.{hint} GET /v1/models lists them all."
         raise ApiError(404, "model_not_found", message)
+
+    async def find(self, registry: Registry, name: str) -> Target:
+        """Like `resolve`, but an unknown name may be a model that has only just come onto the disk."""
+        if registry.config.discover is not None and not registry.names.knows(name):
+            with contextlib.suppress(ApiError):
+                await registry.resolve(name)
+        return self.resolve(registry.names, name)
 
     def priority_for(self, target: Target) -> str:
         """The request's, or else its alias's, its key's or its model's. The key's is also the ceiling."""

@@ -69,6 +69,6 @@ def check_for_builtin(call: Call, registry: Registry) -> None:
     if all(kind and route not in KINDS[kind].routes for kind in kinds):
         return  # the pool refuses it for its kind, which says more than a missing field would
     for field in REQUIRED_FIELDS.get(route, ()):
-        is_given = any(source and source.has(field) for source in (call.fields, call.query()))
-        if not is_given and call.target.defaults.get(field) is None:
-            raise ApiError(400, "missing_field", f"`{field}` is required on {route}.")
+        if call.fields is None or not (call.fields.has(field) or call.target.defaults.get(field) is not None):
+            code = "missing_file" if field == "file" else "missing_field"
+            raise ApiError(400, code, f"`{field}` is missing. The body of a request to {route} must have it.")

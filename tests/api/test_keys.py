@@ -16,6 +16,7 @@ ADMIN_ROUTES = [
     "POST /v1/models?model_name=echo",
     "DELETE /v1/models?model_name=echo",
     "POST /api/reload",
+    "DELETE /api/prompts",
     "GET /api/logs?model=echo",
     "GET /api/events?logs=echo",
 ]

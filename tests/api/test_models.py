@@ -10,13 +10,13 @@ from websockets.exceptions import InvalidStatus
 from tests.proxy.support import error_of, open_socket, shared_router, standin_server
 from tests.support.router import is_running
 
-NAMES = ["org/echo", "gpt-4o", "own-tts", "remote", "speaker", "tts-1"]
+NAMES = ["org/echo", "gpt-4o", "own-tts", "remote", "speaker", "tts-1", "writer"]
 
 
-def model_folder(path, *voices):
+def model_folder(path, *voices, **config):
     """Enough files to be listed and routed to. No test here loads it."""
     (path / "voices").mkdir(parents=True)
-    (path / "config.json").write_text(json.dumps({"model_type": "kokoro"}))
+    (path / "config.json").write_text(json.dumps(config or {"model_type": "kokoro"}))
     for name in ("model", *(f"voices/{voice}" for voice in voices)):
         (path / f"{name}.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
     return str(path)
@@ -31,6 +31,9 @@ def router(tmp_path_factory):
             "own-tts": {"url": url, "kind": "tts"},
             "remote": {"url": url},
             "speaker": {"model": speaker, "kind": "tts", "aliases": ["tts-1"]},
+            "writer": {
+                "model": model_folder(router.folder / "writer", model_type="llama", max_position_embeddings=4096)
+            },
         }
         unlisted = ["./open/*", "friends/*"]
         yield router.start(env={"HF_HUB_OFFLINE": "1"}, spare_workers=0, allow_unlisted=unlisted, models=models)
@@ -78,7 +81,7 @@ def test_a_load_or_unload_that_makes_no_sense_says_why(router):
 
 def test_open_webui_gets_speech_models_and_voices_without_naming_a_model(router):
     assert router.client.get("/v1/audio/models").json() == {
-        "models": [{"id": name} for name in ("own-tts", *NAMES[4:])]
+        "models": [{"id": name} for name in ("own-tts", *NAMES[4:6])]
     }
     voices = router.client.get("/v1/audio/voices").json()["voices"]
     assert voices[:3] == [{"id": name, "name": name} for name in ("af_heart", "bm_george", "alloy")]
@@ -102,6 +105,41 @@ def test_a_named_models_voices_come_from_its_files_or_from_its_server(router):
 )
 def test_what_a_built_in_worker_would_refuse_is_refused_before_its_load(router, route, expected):
     assert error_of(router.client.request(*route.split(), params={"model": "speaker"})) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "path", "options", "field"),
+    [
+        ("speaker", "/v1/audio/speech", {"json": {"text": "Hi"}}, "input"),
+        ("speaker", "/v1/audio/speech", {"json": {"input": None, "pad": "x" * 200_000}}, "input"),
+        ("speaker", "/v1/audio/speech", {}, "input"),
+        ("friends/any", "/v1/chat/completions", {"json": {"prompt": "Hi"}}, "messages"),
+        ("friends/any", "/v1/completions", {"json": {"messages": []}}, "prompt"),
+        ("friends/any", "/v1/embeddings", {"json": {}}, "input"),
+        ("friends/any", "/v2/rerank", {"json": {"query": "Hi"}}, "documents"),
+        ("friends/any", "/v1/audio/transcriptions", {"files": {"audio": b"RIFF"}}, "file"),
+        ("friends/any", "/v1/audio/translations", {"files": {"file": b""}}, "file"),
+    ],
+    ids=range(9),
+)
+def test_so_is_a_body_that_lacks_its_main_field(router, model, path, options, field):
+    answer = router.client.post(path, params={"model": model}, **options)
+    assert (answer.status_code, f"`{field}` is missing" in answer.text) == (400, True)
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v2/rerank", "/infill", "/completion", "/tokenize"])
+def test_routes_without_v1_reach_a_server_as_they_are(router, path):
+    seen = router.client.post(path, content=b'{"model":  "remote"}').json()
+    assert (seen["path"], seen["body"]) == (path, '{"model":  "remote"}')
+    assert error_of(router.client.post(path, json={})) == (400, "missing_model")
+
+
+def test_a_card_has_the_context_length_and_capabilities_without_a_load(router):
+    assert router.client.get("/v1/models/remote").json()["context_length"] is None
+    card = router.client.get("/v1/models/writer").json()
+    assert (card["context_length"], "completion" in card["capabilities"], card["state"]) == (4096, True, "unloaded")
+    with anthropic.Anthropic(base_url=router.url, api_key="any", _strict_response_validation=True) as client:
+        assert client.models.retrieve("writer").max_input_tokens == 4096
 
 
 def test_so_is_a_socket_on_a_route_that_has_none(router):

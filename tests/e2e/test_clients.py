@@ -18,6 +18,8 @@ from tests.workers.chat import scripted
 from tests.workers.chat.clients import user
 from tests.workers.vlm.samples import data_url, png, smolvlm
 
+pytestmark = pytest.mark.slow
+
 KEY = "a-key"
 LAST_WORD = CLIP_WORDS.split()[-1]
 
@@ -96,9 +98,9 @@ def test_a_streamed_chat_calls_tools_and_answers_with_the_name_that_was_sent(cli
 
 
 def test_the_wrong_kind_of_model_says_what_to_set_and_loads_nothing(served, client):
-    with pytest.raises(openai.BadRequestError, match="kind: vlm"):
-        client.responses.create(model="chat", input="Hi")
-    assert served.model("chat")["state"] == "unloaded"
+    with pytest.raises(openai.BadRequestError, match="kind: tts"):
+        client.audio.speech.create(model="embed", input="Hi", voice="alloy")
+    assert served.model("embed")["state"] == "unloaded"
 
 
 def test_a_text_model_run_as_vlm_serves_responses_and_messages(served, client):
@@ -127,7 +129,8 @@ def test_embeddings_are_the_same_in_floats_and_in_base64(client):
     assert np.frombuffer(base64.b64decode(packed), "<f4") == pytest.approx(floats, abs=1e-6)
 
 
-def test_a_reranker_is_detected_and_puts_the_answer_first(served):
+@pytest.mark.parametrize("path", ["/v1/rerank", "/rerank", "/v2/rerank"])
+def test_a_reranker_is_detected_and_puts_the_answer_first(served, path):
     documents = ["Bananas are yellow.", "Paris is the capital of France."]
     body = {"model": "rerank", "query": "What is the capital of France?", "documents": documents}
-    assert served.client.post("/v1/rerank", json=body).json()["results"][0]["index"] == 1
+    assert served.client.post(path, json=body).json()["results"][0]["index"] == 1

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.router import is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def reload(router, **registry):
     router.write(**registry)

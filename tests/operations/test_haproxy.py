@@ -12,6 +12,8 @@ from websockets.sync.client import connect
 from tests.operations.shipped import edited, free_port, serving
 from tests.support.router import CHAT, Router, wait_for
 
+pytestmark = pytest.mark.slow
+
 MODELS = ["a", "b", "c", "d", "e", "org/Model 6"]
 TRANSCRIBE = "/v1/audio/transcriptions"
 AUDIO = bytes(range(256)) * 400
@@ -143,7 +145,7 @@ def test_the_routers_still_check_keys_and_bodies(front):
 
 
 def test_one_routers_own_pages_are_not_offered(front):
-    for path in ("/ui", "/metrics", "/api/status"):
+    for path in ("/ui", "/metrics", "/api/status", "/api/prompts"):
         assert "its own address" in front.get(path).json()["error"]["message"]
 
 

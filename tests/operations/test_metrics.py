@@ -11,6 +11,8 @@ from router.api.metrics import ROUTER_GAUGES
 from tests.operations.shipped import CONFIG, ROOT, edited, free_port, serving
 from tests.support.router import CHAT, Router, wait_for
 
+pytestmark = pytest.mark.slow
+
 ODD_NAME = 'say "hi"\\ü'
 DASHBOARD = json.loads((CONFIG / "grafana/dashboard.json").read_text())
 RULES = yaml.safe_load((CONFIG / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]

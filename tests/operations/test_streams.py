@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.router import wait_for
 
+pytestmark = pytest.mark.slow
+
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 WATCHER = {"Authorization": "Bearer watcher"}
 

@@ -4,7 +4,8 @@
 
     "text"           send it, one byte a character      {"pad": n}    send n bytes
     {"wait": path}   wait until this file exists        {"echo": 1}   answer with the request's own head
-    {"exit": n}      end the process
+    {"exit": n}      end the process                    {"count": path}   add one character to this file
+    {"unless": path, "send": "text"}   if this file doesn't exist, send the text and stop there
 
 With an `X-Unread` header, the request's body is left unread.
 """
@@ -38,6 +39,12 @@ class Handler(socketserver.StreamRequestHandler):
                 case {"echo": _}:
                     start = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(head)
                     self.wfile.write(start + head)
+                case {"count": path}:
+                    with open(path, "a") as file:
+                        file.write("x")
+                case {"unless": path, "send": text} if not os.path.exists(path):
+                    self.wfile.write(text.encode("latin-1"))
+                    return
                 case {"exit": status}:
                     os._exit(status)
 

@@ -11,6 +11,8 @@ from tests.support.audio import CLIP, CLIP_WORDS, words
 from tests.support.models import WHISPER, snapshot
 from tests.support.router import wait_for
 
+pytestmark = pytest.mark.slow
+
 with wave.open(str(CLIP)) as clip:
     RATE, SAMPLES = clip.getframerate(), clip.readframes(clip.getnframes())
 
@@ -33,7 +35,7 @@ def test_a_first_message_without_a_model_gets_the_default_and_a_transcript(route
     assert socket.close_code == 1000
 
 
-def test_an_unload_waits_for_the_turn_under_way_and_then_closes_with_1013(router, threads):
+def test_an_unload_waits_for_the_utterance_under_way_and_then_closes_with_1013(router, threads):
     with open_socket(router, "/v1/realtime", subprotocols=["realtime"], open_timeout=300) as socket:
         session = {"audio": {"input": {"format": {"type": "audio/pcm", "rate": RATE}}}}
         socket.send(json.dumps({"type": "session.update", "session": session}))

@@ -215,3 +215,13 @@ def test_the_workers_connection_closes_when_the_client_leaves(router, orders):
 
 def test_broken_chunk_framing_gets_400(router):
     assert exchange(router, head(f"POST {CHAT}", {"Transfer-Encoding": "chunked"}) + b"1\r\n{\r\nzz\r\n").status == 400
+
+
+@pytest.mark.parametrize("rest", [b"zz\r\n", b"1\r\nxyz\r\n"], ids=["size", "end"])
+def test_so_does_framing_that_breaks_once_the_body_is_being_read(router, rest):
+    start = head(f"POST {CHAT}", {"Transfer-Encoding": "chunked", "Expect": "100-continue"})
+    with dial(router, start) as connection:
+        assert b"100 Continue" in connection.recv(1000)
+        connection.sendall(b"1\r\n{\r\n" + rest)
+        answer = read_answer(connection)
+        assert (answer.status, b"invalid_body" in answer.read()) == (400, True)

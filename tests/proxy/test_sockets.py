@@ -130,6 +130,7 @@ def test_a_message_may_be_16_mib_and_no_larger(shared):
         assert ending(socket)[1].code == 1009
 
 
+@pytest.mark.slow
 def test_a_silent_socket_gives_way_to_a_waiter_with_1013(shared):
     with realtime(shared, "local") as socket:
         echo(socket, "hi")
@@ -137,12 +138,14 @@ def test_a_silent_socket_gives_way_to_a_waiter_with_1013(shared):
         assert ending(socket)[1].code == 1013
 
 
+@pytest.mark.slow
 def test_a_silent_socket_does_not_hold_off_the_idle_ttl(shared):
     with realtime(shared, "brief") as socket:
         assert ending(socket)[1].code == 1013
     shared.wait_until("brief", state="unloaded")
 
 
+@pytest.mark.slow
 def test_an_active_socket_is_not_cut_for_a_waiter(shared, threads):
     with realtime(shared, "local") as socket:
         waiter = threads.submit(shared.ask, "other")
@@ -152,6 +155,7 @@ def test_an_active_socket_is_not_cut_for_a_waiter(shared, threads):
     assert waiter.result().status_code == 200
 
 
+@pytest.mark.slow
 def test_a_socket_that_speaks_again_holds_its_model_again(shared):
     with realtime(shared, "other") as socket:
         shared.wait_until("other", in_flight=0)
@@ -167,6 +171,15 @@ def test_a_workers_death_gives_an_error_message_and_1011(shared):
     assert (json.loads(message)["error"]["code"], frame.code) == ("worker_failed", 1011)
 
 
+def test_a_forced_unload_gives_a_busy_socket_an_error_message_and_1013(shared):
+    with realtime(shared, "local") as socket:
+        echo(socket, "hello")
+        assert shared.unload("local", force="true").status_code == 204
+        [message], frame = ending(socket)
+    assert (json.loads(message)["error"]["code"], frame.code) == ("unloaded", 1013)
+
+
+@pytest.mark.slow
 def test_a_shutdown_closes_silent_sockets_with_1013(router, shared):
     router.start(models={"local": router.standin("local"), "remote": {"url": shared.remote_url}})
     with realtime(router, "local") as local, realtime(router, "remote") as remote:

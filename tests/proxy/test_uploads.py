@@ -27,6 +27,8 @@ from tests.proxy.support import (
 )
 from tests.support.router import CHAT, wait_for
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 UPLOAD = "/v1/audio/transcriptions"
 FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
@@ -99,6 +101,20 @@ def test_a_50_mb_json_body_gets_its_defaults_without_being_held_in_memory(shared
     with memory_grows_by_less_than(shared, 32 * MB):
         response = shared.client.post(CHAT, content=raw)
     assert response.json()["sha256"] == hashlib.sha256(raw[:-1] + b', "voice": "v"}').hexdigest()
+
+
+def test_finding_the_model_among_millions_of_values_takes_no_process_and_holds_up_no_other_body(shared, threads):
+    raw = b'{"a": [' + b"{}," * 21 * MB + b'0], "model": "echo"}'
+    photo = {"model": "echo", "messages": [{"content": "data:image/jpeg;base64," + "A" * 2 * MB}]}
+    processes = {each.pid for each in shared.tree()}
+    with memory_grows_by_less_than(shared, 48 * MB):
+        dense = threads.submit(shared.client.post, CHAT, content=raw)
+        wait_for(lambda: spooled(shared) or sys.platform != "linux")
+        photos = 0
+        while not dense.done():
+            photos += shared.client.post(CHAT, json=photo).is_success
+            assert {each.pid for each in shared.tree()} == processes
+    assert dense.result().json()["sha256"] == hashlib.sha256(raw).hexdigest() and photos > 2
 
 
 def test_300_mb_of_queued_json_bodies_stay_bounded_and_all_arrive(shared):
