@@ -9,7 +9,7 @@ from router.api import guards
 from router.api.calls import incoming
 from router.api.service import Service
 from router.api.translate_answer import Reply, json_response
-from router.api.translate_body import destination_of, slimmed
+from router.api.translate_body import json_body, slimmed
 from router.dialects.documents import JsonObject
 from router.dialects.ollama.cards import VERSION, Card
 from router.dialects.ollama.pulling import PullWriter
@@ -34,6 +34,7 @@ async def version(_: web.BaseRequest, __: Service) -> web.Response:
 
 
 async def tags(request: web.BaseRequest, service: Service) -> web.Response:
+    await service.pool.registry.refresh()
     cards = [_card(service.pool, target) for target in _visible(request, service.pool)]
     return json_response({"models": [card.listed() for card in cards if card.kind in _KINDS]})
 
@@ -59,8 +60,7 @@ async def show(request: web.BaseRequest, service: Service) -> web.Response:
 
 async def pull(request: web.BaseRequest, service: Service) -> web.StreamResponse:
     async with incoming(request, service, _NAME_FIELDS) as call:
-        destination_of(call)
-        async with slimmed(call.body) as slim:
+        async with slimmed(json_body(call)) as slim:
             stream = await slim.apply(lambda document: JsonObject(document).get("stream", bool) is not False)
         pool, model = service.pool, call.target.model
         writer = PullWriter(_card(pool, call.target).digest)

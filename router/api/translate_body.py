@@ -8,7 +8,7 @@ import asyncio
 import re
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
 from router.api.calls import new_body
@@ -33,7 +33,8 @@ ON_LOOP_BYTES = 64 * 1024  # a translation of this much holds up other requests 
 _LONG_RUN = re.compile(rb"[A-Za-z0-9+/]{16}((?:[A-Za-z0-9+/]++|\\/)++)")
 _SHORTEST_RUN_BYTES = 4096
 _INDEX_DIGITS = 8
-_one_large_at_a_time = asyncio.Lock()
+# Parses run one at a time, in two lines, so that an ordinary conversation never waits behind a body full of images.
+_ordinary_line, _large_line = asyncio.Lock(), asyncio.Lock()
 
 
 class SlimBody:
@@ -93,7 +94,8 @@ class SlimBody:
 @asynccontextmanager
 async def slimmed(body: Body) -> AsyncIterator[SlimBody]:
     """Hold what the block makes only within it: a request may then wait for long, among many others."""
-    async with _one_large_at_a_time if body.size > BLOCK_BYTES else asyncio.Lock():
+    line = _large_line if body.size > BLOCK_BYTES else _ordinary_line
+    async with line if body.size > ON_LOOP_BYTES else nullcontext():
         slim = SlimBody(body)
         await slim.read()
         yield slim
@@ -113,15 +115,19 @@ async def translate_into(
 ) -> Result:
     """Fill `body` with the call's translation, and return its plan."""
     destination = destination_of(call)
-    async with slimmed(call.body) as slim:
+    async with slimmed(json_body(call)) as slim:
         text, plan = await slim.apply(lambda document: translate(document, destination))
         await slim.write(text, body)
     return plan
 
 
-def destination_of(call: Call) -> Destination:
+def json_body(call: Call) -> Body:
     if not isinstance(call.fields, JsonFields):
         raise ApiError(400, "invalid_json", "The body is not usable JSON: it must be an object, starting with `{`.")
+    return call.body
+
+
+def destination_of(call: Call) -> Destination:
     model = call.target.model
     return Destination(call.name, model.builtin, call.target.defaults, bool(model.entry.options.get("max_tokens")))
 

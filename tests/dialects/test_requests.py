@@ -215,6 +215,17 @@ def test_ollamas_raw_prompts_and_suffixes_go_to_completions():
     assert plan.path == "/v1/completions" and expected.items() <= json.loads(body).items()
 
 
+def test_tools_that_come_or_go_in_mid_conversation_count():
+    added = {"type": "additional_tools", "role": "developer", "tools": RESPONSES.tools}
+    assert chat(from_responses, {"input": [added, *user("a")]})["tools"] == OLLAMA.tools
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": MESSAGES.tools[0]}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
+    ]
+    messages, old = [*user("a"), {"role": "system", "content": changes}], {"name": "old", "input_schema": {}}
+    assert chat(from_messages, {"messages": messages, "tools": [old]})["tools"] == OLLAMA.tools
+
+
 def test_allowed_tools_narrow_what_the_model_is_shown():
     tools = [{"type": "function", "name": name} for name in "ab"]
     choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}

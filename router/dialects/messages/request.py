@@ -12,6 +12,7 @@ _REFUSED = {
     "mcp_servers": "Offer their functions in `tools`.",
     "container": "Send the whole conversation with each request.",
 }
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 
 
@@ -56,7 +57,7 @@ def _messages(request: JsonObject) -> list[Json]:
 
 
 def _add_system(conversation: Conversation, blocks: list[JsonObject]) -> None:
-    texts = [block.need("text", str) for block in blocks if block.word("type", ("text",))]
+    texts = [block.need("text", str) for block in blocks if block.word("type", ("text", *_TOOL_CHANGES)) == "text"]
     texts = [text.partition("\n")[2] if text.startswith(BILLING_PREFIX) else text for text in texts]
     if any(texts):
         conversation.say("system", [text_part(text) for text in texts if text])
@@ -134,7 +135,7 @@ def _tools(request: JsonObject) -> Json:
             tool.need("input_schema", dict),
             tool.get("strict", bool),
         )
-        for tool in request.children("tools")
+        for tool in _offered(request)
         # The others are Anthropic's own, such as web search, and come with no schema to show the model.
         if tool.get("type", str) in (None, "custom") or "input_schema" in tool.fields
     ]
@@ -142,6 +143,22 @@ def _tools(request: JsonObject) -> Json:
     kind = wanted.word("type", (*_CHOICES, "tool"), default="auto")
     choice = _CHOICES.get(kind) or chat.named_choice(wanted.need("name", str))
     return chat.tool_fields(request, tools, choice, not wanted.get("disable_parallel_tool_use", bool))
+
+
+def _offered(request: JsonObject) -> list[JsonObject]:
+    """The tools at the conversation's end, since a system message may add or remove one."""
+    tools = {tool.get("name", str): tool for tool in request.children("tools")}
+    removed = set()
+    late = [message for message in request.children("messages") if message.fields["role"] == "system"]
+    for change in (block for message in late for block in message.parts("content")):
+        subject = change.child("tool")
+        if (definition := subject.child("definition")).fields:
+            tools[definition.get("name", str)] = subject = definition
+        if change.fields["type"] == "tool_removal":
+            removed.add(subject.get("name", str))
+        else:
+            removed.discard(subject.get("name", str))
+    return [tool for name, tool in tools.items() if name not in removed]
 
 
 def _format(request: JsonObject, output: JsonObject) -> Json | None:

@@ -8,7 +8,7 @@ from router.dialects.documents import Json, JsonObject, dump, without_nulls
 from router.dialects.responses import compaction, tools
 
 # A response repeats parts of its request, which the router must hold meanwhile.
-LARGEST_ECHO_BYTES = 2**20
+LARGEST_ECHO_BYTES = 256 * 1024
 CLOSING = b"]}"  # what follows the last message of a chat request
 _SEND_IT_ALL = "Send the conversation in `input`, or use `previous_response_id`."
 _REFUSED = {
@@ -19,6 +19,7 @@ _REFUSED = {
 }
 _ECHOED_SETTINGS = ("temperature", "top_p", "max_output_tokens", "previous_response_id", "parallel_tool_calls")
 _ECHOED_TEXTS = ("instructions", "tools", "tool_choice", "metadata", "reasoning", "text")
+_HIDDEN_TOOL_ITEMS = ("_call", "_output", "_list_tools")  # records of tools that the model isn't shown
 _TEXT_PARTS = ("input_text", "output_text", "text")
 
 
@@ -98,7 +99,7 @@ def _add_item(conversation: Conversation, item: JsonObject) -> None:
         conversation.call(call.id, call.name, call.arguments)
     elif kind in tools.RESULT_TYPES:
         conversation.result(item.need("call_id", str), _result(item, kind))
-    elif not kind.endswith(("_call", "_output", "_list_tools")):  # those record tools that the model isn't shown
+    elif kind not in tools.TOOL_LIST_TYPES and not kind.endswith(_HIDDEN_TOOL_ITEMS):
         raise item.unsupported("type", _SEND_IT_ALL)
 
 

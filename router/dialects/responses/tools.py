@@ -10,6 +10,7 @@ from router.dialects.documents import Json, JsonObject, dump, without_nulls
 
 CALL_TYPES = ("function_call", "custom_tool_call", "shell_call", "apply_patch_call")
 RESULT_TYPES = tuple(f"{name}_output" for name in CALL_TYPES)
+TOOL_LIST_TYPES = ("additional_tools", "tool_search_output")  # items that offer more tools in mid-conversation
 
 _STRING = {"type": "string"}
 _PATCH_OPERATIONS = ("create_file", "update_file", "delete_file")
@@ -47,7 +48,7 @@ def read_tools(request: JsonObject) -> tuple[Json, dict[str, OfferedTool]]:
     """The chat request's fields, and what each function in them stands for."""
     functions: dict[str, Json] = {}
     offered: dict[str, OfferedTool] = {}
-    for entry in request.children("tools"):
+    for entry in _entries(request):
         namespace = entry.need("name", str) if entry.need("type", str) == "namespace" else None
         for tool in entry.children("tools") if namespace else [entry]:
             kind = tool.need("type", str)
@@ -62,6 +63,12 @@ def read_tools(request: JsonObject) -> tuple[Json, dict[str, OfferedTool]]:
     choice, allowed = _choice(request)
     shown = [function for name, function in functions.items() if allowed is None or name in allowed]
     return chat.tool_fields(request, shown, choice, request.get("parallel_tool_calls", bool) is not False), offered
+
+
+def _entries(request: JsonObject) -> list[JsonObject]:
+    items = request.children("input") if isinstance(request.fields.get("input"), list) else []
+    holders = [request, *(item for item in items if item.fields.get("type") in TOOL_LIST_TYPES)]
+    return [entry for holder in holders for entry in holder.children("tools")]
 
 
 def _function(name: str, kind: str, tool: JsonObject) -> Json:
