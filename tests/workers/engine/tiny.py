@@ -12,7 +12,7 @@ PIECES = ["[END]", *string.printable]
 VOCABULARY = 128
 WINDOW = 24
 
-_COMMON = {
+COMMON = {
     "hidden_size": 128,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
@@ -55,7 +55,7 @@ TEMPLATE = (
 
 def build(folder, shape="plain", seed=0, **changes):
     folder.mkdir(exist_ok=True, parents=True)
-    config = _COMMON | SHAPES[shape] | changes
+    config = COMMON | SHAPES[shape] | changes
     module = import_module(f"mlx_lm.models.{config['model_type']}")
     write(folder, config, module.Model(module.ModelArgs.from_dict(config)), seed)
     return folder

@@ -192,10 +192,7 @@ class VlmBackend(Backend):
         first, last, length = ticket.position - state.start, stop - state.start, state.end - state.start
         arguments, vectors = dict(state.arguments), state.vectors
         if last - first < length:
-            vectors = vectors[:, first:last]
-            for name, value in state.arguments.items():
-                if isinstance(value, mx.array) and ar._is_sequence_aligned_prompt_kwarg(name, value, length):
-                    arguments[name] = ar._slice_sequence_aligned_prompt_kwarg(name, value, first, last)
+            vectors, arguments = vectors[:, first:last], _sliced(arguments, length, first, last)
         is_last = stop == state.end
         if not is_last:
             arguments["n_to_process"] = last - first
@@ -240,6 +237,21 @@ class VlmBackend(Backend):
         for name, value in positions.items():
             if hasattr(self._language, name):
                 setattr(self._language, name, value)
+
+
+def _sliced(arguments: dict[str, Any], length: int, first: int, last: int) -> dict[str, Any]:
+    """The arguments for a part of the prompt. Some have a value for each of its `length` tokens."""
+    names = {
+        name
+        for name, value in arguments.items()
+        if isinstance(value, mx.array) and ar._is_sequence_aligned_prompt_kwarg(name, value, length)
+    }
+    if "deepstack_visual_embeds" in arguments.keys() - names:
+        # Qwen3-VL finds a step's features by the whole mask. With a part of it, it would take the first image's again.
+        names.discard("visual_pos_masks")
+    return arguments | {
+        name: ar._slice_sequence_aligned_prompt_kwarg(name, arguments[name], first, last) for name in names
+    }
 
 
 def _given(embedding: Any) -> dict[str, Any]:
