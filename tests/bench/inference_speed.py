@@ -4,18 +4,20 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import httpx
 import psutil
 
-from tests.bench.common import Row, timed
+from tests.bench.common import HERE, Row, timed
 from tests.bench.swap_speed import transcribe
 from tests.support.audio import CLIP
 from tests.support.models import SMOLLM, WHISPER, snapshot
-from tests.support.router import CHAT
+from tests.support.router import CHAT, Router
 
 PAIRS = 40
+RELEASE = "36e81e9"
 
 DEFAULT_TRANSCRIPTION = """
 import json, pathlib, sys, time
@@ -89,3 +91,48 @@ def transcription(router):
         "at least 4",
         same and theirs >= 4 * ours,
     )
+
+
+def released_router(folder):
+    """A router that runs the code of the first release, as do its workers."""
+    source = folder / "source"
+    source.mkdir(parents=True)
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=HERE.parents[1], capture_output=True, check=True)
+    subprocess.run(["tar", "-x"], cwd=source, input=archive.stdout, check=True)
+    return Router(folder), {"PYTHONPATH": str(source)}
+
+
+def throughput(router, rounds=3, burst_size=32):
+    """What asking for memory before every step costs, where there is plenty. The two alternate, on new prompts."""
+    released, env = released_router(router.folder / "released")
+    registry = {"spare_workers": 0, "memory_budget": "8GB", "models": {"chat": {"model": SMOLLM}}}
+
+    def rate(each, count, max_tokens, seed):
+        def ask(index):
+            text = f"{seed} {index}. Write a long story about {'a lighthouse, ' * (1 + index % 8)}and a ship."
+            body = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens, "temperature": 0}
+            return each.ask("chat", **body).raise_for_status().json()["usage"]["completion_tokens"]
+
+        began = time.perf_counter()
+        with ThreadPoolExecutor(count) as threads:
+            return sum(threads.map(ask, range(count))) / (time.perf_counter() - began)
+
+    with released:
+        sides = [router.start(**registry), released.start(env=env, **registry)]
+        assert "waiting_for_memory" not in released.model("chat"), "the baseline is not running the release's code"
+        for each in sides:
+            rate(each, 1, 2, 0)
+        for name, count, max_tokens in (("one request", 1, 48), (f"{burst_size} at once", burst_size, 16)):
+            rates = {each: [] for each in sides}
+            for index in range(rounds):
+                for each in sides[:: 1 if index % 2 else -1]:
+                    rates[each].append(rate(each, count, max_tokens, f"{count}{index}"))
+            ours, theirs = map(median, rates.values())
+            yield Row(
+                f"Tokens a second on a roomy budget, {name}",
+                f"{ours:.1f}",
+                f"release {RELEASE}, {theirs:.1f}",
+                f"{ours / theirs - 1:+.1%}",
+                "at most 5% fewer",
+                ours >= 0.95 * theirs,
+            )

@@ -68,7 +68,9 @@ def test_after_a_burst_on_a_roomy_budget_a_worker_returns_to_its_weights_and_its
     start(router, 8000 * MB, chat={"model": SMOLLM, "kind": kind, "options": {"prompt_cache_bytes": cache_bytes}})
     pid, resting_bytes = loaded(router, "chat")
     with Peak(pid) as peak:
-        answers = burst(router, threads, "chat", longest=30) if kind == "chat" else burst(router, threads, "chat", 12, 30)
+        answers = (
+            burst(router, threads, "chat", longest=30) if kind == "chat" else burst(router, threads, "chat", 12, 30)
+        )
         assert {answer.result().status_code for answer in answers} == {200}
     most_bytes = 1.1 * resting_bytes + cache_bytes
     assert kind == "vlm" or peak.bytes > most_bytes

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.router import wait_for
 from tests.workers.engine.rig import Rig, prompt
+from tests.workers.engine.tiny import WIDE
 from workers.allowance import Allowance, HandedBack
 from workers.text.engine.interface import Ended, Token
 from workers.text.engine.room import POOL_BYTES
@@ -15,15 +16,6 @@ from workers.text.engine.room import POOL_BYTES
 pytestmark = pytest.mark.slow
 
 MB = 2**20
-# 64 KiB of cache for each token, on weights that take little time.
-WIDE = {
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 512,
-    "num_hidden_layers": 16,
-}
 
 
 @pytest.fixture(autouse=True)

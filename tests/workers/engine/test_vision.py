@@ -29,7 +29,12 @@ QWEN_3_5 = TEXT | {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
     "linear_conv_kernel_dim": 4,
-    "rope_parameters": {"type": "default", "mrope_section": [4, 2, 2], "rope_theta": 100, "partial_rotary_factor": 0.25},
+    "rope_parameters": {
+        "type": "default",
+        "mrope_section": [4, 2, 2],
+        "rope_theta": 100,
+        "partial_rotary_factor": 0.25,
+    },
 }
 MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

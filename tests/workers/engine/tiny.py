@@ -47,6 +47,15 @@ SHAPES = {
         "block_auto_adjust_ff_dim": False,
     },
 }
+# 64 KiB of cache for each token, on weights that take little time.
+WIDE = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "num_hidden_layers": 16,
+}
 TEMPLATE = (
     "{% for each in messages %}<{{ each.role }}>{{ each.content }};{% endfor %}"
     "{{ '<assistant>' if add_generation_prompt }}"
