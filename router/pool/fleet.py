@@ -11,6 +11,7 @@ from router import memory, tasks
 from router.journal import Happening, Journal, What
 from router.memory.learned import Learned, Run
 from router.memory.wired import Baseline, WiredWatch
+from router.models import in_use
 from router.models.locate import Unusable
 from router.models.plan import LoadPlan
 from router.models.registry import Registry
@@ -71,6 +72,7 @@ class Fleet:
         make = BuiltinWorker if plan.model.builtin else CommandWorker
         worker = self.workers.setdefault(command.worker, make(command.worker, self._around, output))
         worker.plan, worker.output, worker.started_at = plan, output, self._clock.now()
+        worker.holds.enter_context(in_use.holding(in_use.repos_of(plan.located.weights)))
         if self.system.wired_bytes is not None:
             worker.wired_baseline = Baseline(self.system.wired_bytes, self.measured_bytes())
         what = What.PREFETCHING if command.prefetch else What.LOADING

@@ -1,6 +1,7 @@
 """A worker as the pool sees it: a process tree that comes to listen somewhere."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class Worker(ABC):
         self.run: Run | None = None
         self.wired_baseline: Baseline | None = None
         self.death: str | None = None  # why it ended, if not by request
+        self.holds = contextlib.ExitStack()  # the locks that tell `mlx-swap rm` that its files are in use
         self.leaving = False
         self.ended = asyncio.Event()  # it has died, or is being stopped
         self.gone = asyncio.Event()
@@ -98,5 +100,6 @@ class Worker(ABC):
         self.output.add(lines)
 
     async def close(self) -> None:
+        self.holds.close()
         if self.endpoint:
             await self.endpoint.close()

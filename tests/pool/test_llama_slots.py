@@ -15,14 +15,15 @@ from tests.support.router import Router, is_running, wait_for
 
 pytestmark = pytest.mark.slow
 
-NOTES = " ".join(f"Shelf {number} holds {number * 7} books." for number in range(20))
+NOTES = " ".join(f"Shelf {number} holds {number * 7} books." for number in range(5))
 QUESTION = [{"role": "user", "content": f"{NOTES} Tell me about shelf 3."}]
 
 
 @pytest.fixture
 def llama(program):
     def entry(*flags, weights=None, **keys):
-        own = ["--port", "${PORT}", "--slot-save-path", "${PROMPT_STORE}", "--ctx-size", "2048", "--threads", "1"]
+        own = ["--port", "${PORT}", "--slot-save-path", "${PROMPT_STORE}", "--ctx-size", "512", "--threads", "1"]
+        own += ["--no-warmup", "--fit", "off"]
         return {"command": [program("llama-server"), *own, "--model", str(weights or smollm_gguf()), *flags], **keys}
 
     return entry
@@ -30,7 +31,7 @@ def llama(program):
 
 def ask(router, messages=QUESTION):
     """The greedy text, and how many of the prompt's tokens were cached and how many not."""
-    answer = router.ask("llama", messages=messages, temperature=0, max_tokens=12).raise_for_status().json()
+    answer = router.ask("llama", messages=messages, temperature=0, max_tokens=6).raise_for_status().json()
     cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
     return answer["choices"][0]["message"]["content"], cached, answer["usage"]["prompt_tokens"] - cached
 
@@ -55,7 +56,7 @@ def test_the_turn_after_a_swap_is_as_cached_and_the_same_as_without_one(router, 
     assert (ask(router)[1], saved(router)) == (0, [])
     router.ask("other")
     assert ask(router, next_turn) == without_eviction
-    assert without_eviction[1] > 200
+    assert without_eviction[1] > 70
     assert "evicted llama (capacity): idle" in router.log and "saved 1 prompt (" in router.log
     assert [stat.S_IMODE(entry.stat().st_mode) for entry in saved(router)] == [0o600]
 
