@@ -40,7 +40,7 @@ async def run(registry: Config, model: Model, tell: Callable[[str], None]) -> Ou
     journal.listeners.append(lambda each: None if each.type is What.LOAD_FAILED else tell(each.message))
     async with _pool(config, journal) as pool:
         before = _read([])
-        async with Lease(pool, config.models[model.name], None, "the doctor's trial") as lease:
+        async with Lease(pool, pool.registry.models[model.name], None, "the doctor's trial") as lease:
             if pool.registry.located[model.name].kind in ("chat", "vlm"):
                 await _generate(lease)
                 tell(f"{model.name} answered a request")

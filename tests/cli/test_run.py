@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -52,6 +53,7 @@ def test_a_prompt_a_pipe_or_both_get_one_answer_which_stays_text(router, cli):
     assert "Did you mean 'echo'?" in cli("run", "eho", "hi", "--url", router.url, status=1).stderr
 
 
+@pytest.mark.slow
 def test_with_no_router_it_starts_one_that_goes_with_it_even_after_a_kill(router, cli, closed_port):
     router.write(models=ECHO_MODELS, api_keys=["secret"], spare_workers=0)
     run = ("run", "echo", "--config", router.registry_path)
@@ -72,20 +74,21 @@ def test_with_no_router_it_starts_one_that_goes_with_it_even_after_a_kill(router
 def test_a_conversation_in_a_real_terminal(router, program, tmp_path):
     router.start(models=ECHO_MODELS)
     tmux = [program("tmux"), "-f", os.devnull, "-L", f"mlx-swap-test-{os.getpid()}"]
-    command = shlex.join([MLX_SWAP, "run", "echo", "--url", router.url]) + "; echo ended $?; exec cat"
+    command = f"trap : INT; {shlex.join([MLX_SWAP, 'run', 'echo', '--url', router.url])}; echo ended $?; exec cat"
     subprocess.run([*tmux, "new-session", "-d", "-x", "200", "-y", "50", command], env=clean_environment(), check=True)
 
-    def type_until(expected, *keys):
+    def type_until(ending, *keys):
         subprocess.run([*tmux, "send-keys", *keys], check=True)
-        wait_for(lambda: expected in subprocess.check_output([*tmux, "capture-pane", "-p"], text=True).rstrip()[-200:])
-        wait_for(lambda: subprocess.check_output([*tmux, "capture-pane", "-p"], text=True).rstrip()[-3:] in ">>>ed 0")
+        screen = [*tmux, "capture-pane", "-p"]
+        wait_for(lambda: re.search(rf"{ending}\s*$", subprocess.check_output(screen, text=True)))
 
     try:
         type_until(">>>", "")
-        type_until('heard ["one"]', "one", "Enter")
-        type_until('"two"]', "twx", "BSpace", "o", "Enter")
-        type_until("oops\n>>>", "oops", "C-c")
-        type_until('heard ["a\\nb"]', "/clear", "Enter", '"""a', "Enter", 'b"""', "Enter")
+        type_until(r'heard \["one"].*\s+>>>', "one", "Enter")
+        type_until(r'heard \["one", "heard .*, "two"].*\s+>>>', "twx", "BSpace", "o", "Enter")
+        type_until("oops", "oops")
+        type_until(r"oops.*\s+>>>", "C-c")
+        type_until(r'heard \["a\\nb"].*\s+>>>', "/clear", "Enter", '"""a', "Enter", 'b"""', "Enter")
         type_until("ended 0", "C-d")
     finally:
         subprocess.run([*tmux, "kill-server"])
@@ -130,6 +133,7 @@ def agents(tmp_path):
     assert not list(home.iterdir())
 
 
+@pytest.mark.slow
 def test_an_agent_gets_the_model_and_its_real_context_length_and_no_key_in_its_arguments(router, cli, agents):
     router.start(models=models(router.folder), api_keys=["secret"], key="secret", spare_workers=0)
     given = ("--model", "chat", "--url", router.url, "--api-key", "secret", "--", "-p", "hello there")
@@ -149,6 +153,7 @@ def test_an_agent_gets_the_model_and_its_real_context_length_and_no_key_in_its_a
     assert "needs a chat model" in cli("launch", "codex", "--model", "whisper", *given[2:], env=agents, status=1).stderr
 
 
+@pytest.mark.slow
 def test_an_agent_is_not_given_a_guess_at_the_context_length(router, cli, agents):
     router.start(models={"a": router.standin("a")})
     launch = ("launch", "codex", "--model", "a", "--url", router.url)
