@@ -69,7 +69,7 @@ class Placement:
         if refusals.can_never_fit(table, row):
             table.touch(row)  # a pin has grown since it joined the line
             return
-        if row.profile.expected_bytes is None and self._is_other_unknown_loading():
+        if plan.is_check_overdue(waiter) or (row.profile.expected_bytes is None and self._is_other_unknown_loading()):
             return
         size = self._size_bytes(row)
         need = Need(1 - plan.soon.slots, size - plan.soon.size_bytes)

@@ -1,6 +1,5 @@
 """Which model will be asked for next. Each client, meaning a key at a priority, is followed on its own."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
 from router.scheduler import victims
@@ -11,11 +10,11 @@ from router.scheduler.room import Plan
 from router.scheduler.states import Priority, State
 from router.scheduler.table import Table
 
-# A model is expected if it came next in this many of the last few cases.
-AGREEING, REMEMBERED = 2, 3
+# A model is expected after another once it has followed it this many times in a row.
+REPEATS = 2
 # Chance makes patterns too. So a client's expectations are scored, and acted on only while enough come true.
 FIRST_ACCURACY, ACCURACY_WEIGHT = 0.8, 0.1
-LEAST_ACCURACY = {"free": 0.5, "swap": 0.7}
+ACCURACY_TO_LOAD, ACCURACY_TO_EVICT = 0.5, 0.7
 # A guess that has found no room lapses this long after the work that prompted it.
 GUESS_SECONDS = 10.0
 LONGEST_FORECAST = 8
@@ -26,17 +25,18 @@ class Trail:
     """The models that one client has asked for."""
 
     present: str
-    followers: dict[str, deque[str]] = field(default_factory=dict)
+    followers: dict[str, tuple[str, int]] = field(default_factory=dict)  # what came next, and how often in a row
     accuracy: float = FIRST_ACCURACY
 
     def expected_after(self, model: str) -> str | None:
-        followers = self.followers.get(model, deque())
-        return next((each for each in followers if followers.count(each) >= AGREEING), None)
+        follower, times = self.followers.get(model, (None, 0))
+        return follower if times >= REPEATS else None
 
     def move_on(self, model: str) -> None:
         if expected := self.expected_after(self.present):
             self.accuracy += ACCURACY_WEIGHT * ((expected == model) - self.accuracy)
-        self.followers.setdefault(self.present, deque(maxlen=REMEMBERED)).append(model)
+        follower, times = self.followers.get(self.present, (None, 0))
+        self.followers[self.present] = model, times + 1 if follower == model else 1
         self.present = model
 
     def forecast(self) -> list[str]:
@@ -51,7 +51,7 @@ class Trail:
 class Guess:
     waiter: Waiter
     after: Row
-    forecast: list[str]
+    trail: Trail
 
 
 class Prefetch:
@@ -72,13 +72,11 @@ class Prefetch:
             self._trails[client] = Trail(ticket.model)
             return
         trail.move_on(ticket.model)
-        forecast, had_guess, self.guess = trail.forecast(), self.guess is not None, None
-        expected = table.rows.get(forecast[1]) if len(forecast) > 1 else None
-        if expected and trail.accuracy >= LEAST_ACCURACY["free"]:
-            if table.limits.prefetch != "swap" or trail.accuracy < LEAST_ACCURACY["swap"]:
-                forecast = []
-            self.guess = Guess(Waiter(expected, Purpose.PREFETCH, ticket.priority, table.now, table.now), row, forecast)
-        table.replan |= had_guess or self.guess is not None
+        name = trail.expected_after(ticket.model)
+        expected, self.guess = table.rows.get(name) if name else None, None
+        if expected and trail.accuracy >= ACCURACY_TO_LOAD:
+            self.guess = Guess(Waiter(expected, Purpose.PREFETCH, ticket.priority, table.now, table.now), row, trail)
+            table.replan |= expected.worker is None
 
     def likeliest(self) -> Row | None:
         """The model that the next load will probably be for. On a tight budget, that is the one that just left."""
@@ -103,12 +101,11 @@ class Prefetch:
     def choose_victims(self, plan: Plan, need: Need) -> list[Row] | None:
         """Idle models that will be wanted later than the newcomer, the latest first."""
         assert self.guess
-        table, forecast = self._table, self.guess.forecast
-        if not forecast:
+        if self.guess.trail.accuracy < ACCURACY_TO_EVICT:
             return None
-        trails = [trail for trail in self._trails.values() if trail.present != forecast[0]]
-        # Other clients' next steps are wanted as soon as this one's.
-        kept = {forecast[0], *(trail.expected_after(trail.present) for trail in trails)}
+        table, forecast = self._table, self.guess.trail.forecast()
+        # The present model may be asked for again, and other clients' next steps are wanted as soon as this one's.
+        kept = {forecast[0], *(trail.expected_after(trail.present) for trail in self._trails.values())}
         rows = [row for row in plan.candidates(self.guess.waiter) if row.name not in kept]
         candidates = [victims.candidate(table, row, plan.sizes) for row in rows]
         steps = {name: index for index, name in enumerate(forecast)}

@@ -18,7 +18,7 @@ from router.scheduler.table import Table
 SLOW_DRAIN_SECONDS = 5.0
 # A worker that has just gone idle is about to give back its growth, and gets this long to do so.
 REST_SECONDS = 3.0
-# A check of a model's files is good for this long. One that takes longer than this loses its hold on the victims.
+# A check of a model's files is good for this long. If it takes longer than this, others pass the model.
 CHECK_SECONDS = 2.0
 
 
@@ -79,8 +79,7 @@ class Plan:
         else:
             for victim in chosen:
                 self._drain(waiter, victim, cause)
-        began_at = waiter.row.check_began_at if waiter else None
-        if began_at is not None and table.is_plan_due(began_at + CHECK_SECONDS):
+        if waiter and self.is_check_overdue(waiter):
             return False
         for victim in chosen:
             self.unclaimed.remove(victim)
@@ -88,6 +87,10 @@ class Plan:
             self.soon.slots += 1
             self.soon.size_bytes += self.sizes[victim]
         return True
+
+    def is_check_overdue(self, waiter: Waiter) -> bool:
+        began_at = None if waiter.purpose is Purpose.GROWTH else waiter.row.check_began_at
+        return began_at is not None and self._table.is_plan_due(began_at + CHECK_SECONDS)
 
     def system_has_room(self, waiter: Waiter, added_bytes: float, spare: ProcessRecord | None = None) -> bool:
         """Other programs may hold memory that the budget counts as free. True also when nothing more can go."""

@@ -3,19 +3,27 @@
 import random
 import time
 
+from router.scheduler.states import PRIORITIES
 from tests.support.world import World, profile
 
-EVENTS = 20_000
+EVENTS = 10_000
 
 
-def microseconds_per_event(model_count, waiting_count):
-    """Three slots, and a new request for a random model whenever one ends, so that the queue keeps its length."""
+def microseconds_per_event(model_count, waiting_count, events=EVENTS):
+    """Three slots, and a new request for a random model whenever one ends, so that the queue keeps its length.
+
+    Requests have any priority and one of 50 keys, and prefetch is at its most eager.
+    """
     rng = random.Random(0)
     names = [f"model{index}" for index in range(model_count)]
     fields = {"max_concurrency": 4, "idle_ttl_seconds": 900, "max_queue": 10**6, "queue_timeout_seconds": 10**6}
-    world = World(*(profile(name, **fields) for name in names), max_resident=3)
-    while len(world.waiting) < waiting_count:
-        world.ask(rng.choice(names))
+    world = World(*(profile(name, **fields) for name in names), max_resident=3, prefetch="swap")
+
+    def fill_queue():
+        while len(world.waiting) < waiting_count:
+            world.ask(rng.choice(names), priority=rng.choice(list(PRIORITIES)), key=str(rng.randrange(50)))
+
+    fill_queue()
     handle, spent, count = world.scheduler.handle, 0.0, 0
 
     def timed(event, now):
@@ -26,7 +34,7 @@ def microseconds_per_event(model_count, waiting_count):
         return answer
 
     world.scheduler.handle = timed
-    while count < EVENTS:
+    while count < events:
         world.wait(0.05)
         process = rng.choice(list(world.processes.values()))
         if process.stop:
@@ -35,8 +43,7 @@ def microseconds_per_event(model_count, waiting_count):
             world.ready(process.model)
         elif process.leases:
             world.leave(min(process.leases))
-        while len(world.waiting) < waiting_count:
-            world.ask(rng.choice(names))
+        fill_queue()
     return spent / count * 1e6
 
 

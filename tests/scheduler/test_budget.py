@@ -256,3 +256,13 @@ def test_before_a_load_idle_workers_go_if_the_system_lacks_the_room():
     world.use("new")
     assert world.stops == [("a", "pressure")]
     assert world.granted(world.run("huge")), "it fits the budget, so it loads once nothing more can go"
+
+
+def test_no_spare_is_started_beside_a_load_that_had_none():
+    world = budget(4, profile("large", 4), profile("small", 1, uses_spare=True), spares=1)
+    world.use("large")
+    world.ask("small")
+    world.exit("large")
+    assert world.process(None) is None
+    world.ready("small")
+    assert world.process(None)

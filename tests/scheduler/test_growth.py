@@ -1,0 +1,179 @@
+"""Workers that ask before they grow."""
+
+import pytest
+
+from tests.support.world import GB, World, profile
+
+
+def budget(gigabytes, *names, **limits):
+    return World(*(profile(name, 2) if isinstance(name, str) else name for name in names), budget_bytes=gigabytes * GB, **limits)
+
+
+def allowed(world, model):
+    return world.process(model).allow.size_bytes / GB
+
+
+def test_a_worker_learns_the_most_that_it_could_get_as_soon_as_it_is_ready():
+    world = budget(9, profile("pin", 3, pinned=True), "a", profile("limited", 2, limit_bytes=3 * GB))
+    world.use("a", "limited")
+    assert [world.process(name).allow.most_bytes for name in ("a", "limited")] == [6 * GB, 3 * GB]
+    assert world.want("limited", 5).size_bytes == 3 * GB
+
+
+def test_free_room_is_granted_at_once_and_that_of_an_idle_model_after_its_exit():
+    world = budget(7, "old", "recent", "a")
+    world.use("old", "recent")
+    world.run("a")
+    assert world.want("a", 3).size_bytes == 3 * GB
+    assert not world.stops
+    answer = world.want("a", 5)
+    assert (answer.size_bytes, answer.coming, world.stops) == (3 * GB, True, [("old", "budget")])
+    world.exit("old")
+    assert (allowed(world, "a"), world.process("a").allow.coming) == (5, False)
+
+
+def test_the_spare_goes_before_any_model():
+    world = budget(5, "idle", "a", spares=1)
+    world.use("idle")
+    world.run("a")
+    world.want("a", 3)
+    assert world.stops == [(None, "budget")]
+
+
+def test_an_idle_model_goes_if_other_programs_hold_the_room_that_the_budget_counts_as_free():
+    world = budget(50, "idle", "a", pressure_threshold_bytes=95 * GB)
+    world.use("idle")
+    world.run("a")
+    world.sample(90)
+    assert world.want("a", 5).coming
+    world.exit("idle")
+    assert (world.stops, allowed(world, "a")) == ([("idle", "pressure")], 5)
+
+
+def test_a_worker_that_gets_by_takes_what_is_free_and_drains_nobody():
+    world = budget(5, "a", "b")
+    for name in "aab":
+        world.run(name)
+    answer = world.want("a", 5, waiting=1)
+    world.wait(500)
+    assert (answer.size_bytes, answer.coming, world.state("b")) == (3 * GB, False, "ready")
+
+
+@pytest.mark.parametrize(("declared", "charge"), [(False, 1), (True, 2)])
+def test_an_idle_workers_charge_falls_to_its_size_or_to_what_was_declared(declared, charge):
+    world = budget(9, profile("a", 2, declared=declared))
+    ticket = world.run("a")
+    world.want("a", 8)
+    world.want("a", 5)
+    assert world.scheduler.table.charged_bytes == 5 * GB
+    world.leave(ticket)
+    world.rest("a", 1)
+    assert world.scheduler.table.charged_bytes == charge * GB
+
+
+@pytest.mark.parametrize("rests", [True, False])
+def test_a_worker_that_has_just_gone_idle_gets_a_moment_to_rest_before_it_is_evicted(rests):
+    world = budget(5, "a", "b")
+    ticket = world.run("a")
+    world.want("a", 5)
+    world.leave(ticket)
+    world.ask("b")
+    world.wait(1)
+    if rests:
+        world.rest("a", 2)
+    world.wait(2)
+    assert (world.loads, world.stops) == ((["a", "b"], []) if rests else (["a"], [("a", "budget")]))
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_of_two_workers_that_wait_on_each_other_the_later_makes_way_and_both_live_on(pinned):
+    world = budget(6, *(profile(name, 2, pinned=pinned, drain_timeout_seconds=99) for name in "ab"))
+    first = world.run("a")
+    world.wait(0.1)
+    world.run("b")
+    for size, waiting in ((3, 0), (4, 1)):
+        for name in "ba":
+            world.want(name, size, waiting)
+    world.wait(2)
+    assert [world.process(name).allow.make_way for name in "ab"] == [False, True]
+    (again,) = world.hand_back("b")
+    world.rest("b", 2)
+    assert allowed(world, "a") == 4
+    assert world.granted(again)
+    world.want("b", 4, waiting=1)
+    world.leave(first)
+    world.rest("a", 2)
+    assert (allowed(world, "b"), world.stops) == (4, [])
+
+
+def test_a_neighbour_that_made_way_is_evicted_if_its_growth_was_not_enough():
+    world = budget(6, "a", "b")
+    world.run("a")
+    world.wait(0.1)
+    world.run("b")
+    world.want("b", 5, waiting=1)
+    world.want("a", 6, waiting=1)
+    world.wait(2)
+    world.hand_back("b")
+    world.rest("b", 2)
+    world.wait(2)
+    world.exit("b")
+    assert allowed(world, "a") == 6
+
+
+def test_a_waiting_model_gets_the_room_that_was_freed_for_it_though_a_worker_wants_to_grow():
+    world = budget(4, "grows", "leaves", "new")
+    world.run("grows")
+    world.use("leaves")
+    world.ask("new")
+    world.want("grows", 4)
+    world.exit("leaves")
+    assert (world.loads[-1], allowed(world, "grows")) == ("new", 2)
+
+
+def test_a_waiting_model_drains_a_worker_that_keeps_growing_and_has_it_hand_back_its_backlog():
+    world = budget(4, "a", "b")
+    running, *_ = [world.run("a") for _ in range(3)]
+    world.want("a", 9, waiting=2)
+    waiter = world.ask("b")
+    world.wait(2)
+    assert world.process("a").allow.make_way
+    world.hand_back("a")
+    world.leave(running)
+    world.rest("a", 2)
+    world.ready("b")
+    assert world.granted(waiter)
+    assert not world.stops
+
+
+def test_a_draining_worker_may_still_grow_into_free_room_to_finish_its_answer():
+    world = budget(6, "a", profile("large", 6))
+    world.run("a")
+    world.ask("large")
+    world.wait(3)
+    assert (world.state("a"), world.want("a", 3).size_bytes) == ("draining", 3 * GB)
+
+
+def test_a_pins_burst_gets_no_model_refused_and_the_pin_is_paused_rather_than_evicted():
+    world = budget(5, profile("pin", 2, pinned=True, drain_timeout_seconds=1), "b")
+    ticket = world.run("pin")
+    world.want("pin", 5)
+    waiter = world.ask("b")
+    world.wait(10)
+    held = world.ask("pin")
+    assert {waiter, held} <= world.waiting.keys()
+    world.leave(ticket)
+    world.rest("pin", 2)
+    world.ready("b")
+    assert world.granted(waiter)
+    assert world.granted(held)
+    assert not world.stops
+
+
+@pytest.mark.parametrize(("size", "state"), [(4.3, "ready"), (4.5, "draining")])
+def test_a_worker_that_asked_is_replaced_only_if_it_overshoots_the_budget_by_a_tenth(size, state):
+    world = budget(4, "a")
+    world.run("a")
+    world.want("a", 4)
+    world.sample(a=size)
+    assert world.state("a") == state
