@@ -69,7 +69,7 @@ class Snapshots:
             "memory": view.memory(),
             "spares": view.spares(),
         }
-        return await encode_listing(status, "models", self._shown(view.models(), caller))
+        return await encode_listing(status, "models", self._shown(view.each_model(), caller))
 
     async def event(self, caller: Caller, is_closing: bool) -> bytes:
         """The same object for as long as it is fresh, so that a follower can tell whether it has sent it."""

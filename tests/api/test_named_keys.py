@@ -4,12 +4,15 @@ import json
 
 import httpx
 import pytest
+from multidict import CIMultiDict, CIMultiDictProxy
 
 from router.config import Sources, load
 from router.models.names import Names
 from router.proxy.caller import Caller
+from router.proxy.headers import to_worker
 from tests.proxy.support import error_of, shared_router
 from tests.support.router import CHAT, wait_for
+from workers.contract.protocol import PRIORITY_HEADER
 
 KIDS, NARROW, PLAIN, HELPER = (
     {"Authorization": f"Bearer secret-{name}"} for name in ("kids", "narrow", "plain", "helper")
@@ -26,15 +29,16 @@ def router(tmp_path_factory):
             "broken": router.standin("broken", "--fail-while", router.registry_path),
             "crashing": router.standin("crashing"),
         }
+        models["single"] = router.standin("single", max_concurrency=1)
         models["hasty"] = router.standin("hasty", queue_timeout=0.2)
         api_keys = [
-            {"key": "secret-kids", "name": "kids", "priority": "low", "models": ["story", "hast*"]},
+            {"key": "secret-kids", "name": "kids", "priority": "low", "models": ["story", "hast*", "single"]},
             {"key": "secret-narrow", "models": ["tale"]},
             "secret-plain",
         ]
         admin_keys = [{"key": "secret-root", "name": "root"}, {"key": "secret-helper", "models": ["story"]}]
         settings = {"api_keys": api_keys, "admin_keys": admin_keys, "max_resident_models": 1, "prefetch": "off"}
-        yield router.start("--log-level", "debug", key="secret-root", models=models, **settings)
+        yield router.start("--log-level", "debug", key="secret-root", models=models, fair_wait=0.05, **settings)
     assert "secret" not in router.log
 
 
@@ -193,3 +197,21 @@ def test_a_request_asks_with_service_tier_or_a_header(router, options, expected)
 
 def test_a_misspelt_priority_is_refused(router):
     assert error_of(ask(router, {"X-Priority": "urgent"}, "story")) == (400, "invalid_priority")
+
+
+def test_only_a_built_in_worker_is_told_the_priority_and_never_by_the_client(tmp_path):
+    (path := tmp_path / "registry.yaml").write_text("models: {own: {model: org/model}, other: {url: 'http://a'}}")
+    models, forged = load(Sources(path)).models, CIMultiDictProxy(CIMultiDict({PRIORITY_HEADER: "high"}))
+    assert to_worker(forged, models["own"], "own", "low").getall(PRIORITY_HEADER) == ["low"]
+    assert PRIORITY_HEADER not in to_worker(forged, models["other"], "other", "low")
+
+
+def test_the_queue_serves_a_higher_priority_first(router, threads):
+    with router.stream("single", chunks=2, hang_after=1):
+        answers = []
+        for count, key in enumerate((KIDS, PLAIN, PLAIN | {"X-Priority": "high"}), 1):
+            answers.append(threads.submit(ask, router, key, "single", chunks=1))
+            status = router.wait_until("single", queued=count)
+        assert status["queued_by_priority"] == {"high": 1, "normal": 1, "low": 1}
+    sent_at = [json.loads(each.result().text.split("data: ")[1])["sent_at"] for each in answers]
+    assert sent_at == sorted(sent_at, reverse=True)

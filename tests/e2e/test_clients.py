@@ -13,7 +13,7 @@ import pytest
 from tests.support import main_job
 from tests.support.audio import CLIP, CLIP_WORDS
 from tests.support.models import MINILM, RERANKER, snapshot
-from tests.support.router import Router, is_running
+from tests.support.router import Router, is_running, wait_for
 from tests.workers.chat import scripted
 from tests.workers.chat.clients import user
 from tests.workers.vlm.samples import data_url, png, smolvlm
@@ -39,7 +39,7 @@ def served(tmp_path_factory):
         "rerank": {"model": str(snapshot(RERANKER))},
     }
     with Router(folder) as router:
-        yield router.start(key=KEY, api_keys=[KEY], max_resident_models=2, models=models)
+        yield router.start(key=KEY, api_keys=[KEY], max_resident_models=2, prefetch="off", models=models)
 
 
 @pytest.fixture
@@ -111,6 +111,37 @@ def test_a_text_model_run_as_vlm_serves_responses_and_messages(served, client):
     ):
         message = stream.get_final_message()
     assert (message.model, message.content[0].text) == ("text-as-vlm", scripted.HELLO)
+
+
+def test_the_metrics_count_the_tokens_that_clients_are_told_of(served, client):
+    def counts():
+        return [served.metric(f"{name}_tokens_total", model="tools") for name in ("prompt", "cached", "generated")]
+
+    served.unload("tools")
+    before = counts()
+    usages = [client.chat.completions.create(model="tools", messages=user("[hello]")).usage for _ in range(2)]
+    told = np.sum([[u.prompt_tokens, u.prompt_tokens_details.cached_tokens, u.completion_tokens] for u in usages], 0)
+    assert all(told > 0)
+    wait_for(lambda: counts() == list(before + told))
+    assert served.metric("tokens_per_second", model="tools") > 0
+    assert served.metric("generation_seconds_total", model="tools") > 0
+
+
+def test_saved_prompts_are_counted_and_can_be_deleted(served, client):
+    def cached_tokens():
+        messages = user("Many words, so that the prompt is worth saving. " * 40 + "[hello]")
+        usage = client.chat.completions.create(model="tools", messages=messages).usage
+        assert served.unload("tools").status_code == 204
+        return usage.prompt_tokens_details.cached_tokens
+
+    served.client.delete("/api/prompts").raise_for_status()
+    hits = served.metric("prompt_store_hits_total")
+    assert cached_tokens() == 0 < cached_tokens()
+    assert served.metric("prompt_store_hits_total") == hits + 1 and served.metric("prompt_store_saves_total") > 0
+    size_bytes = wait_for(lambda: served.metric("prompt_store_bytes"))
+    assert served.client.delete("/api/prompts?model=embed").json()["entries"] == 0
+    assert served.client.delete("/api/prompts?model=tools").json()["bytes"] == size_bytes
+    assert served.metric("prompt_store_bytes") == 0 == cached_tokens()
 
 
 def test_a_vision_model_is_detected_and_sees_an_image(client):

@@ -10,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.api.metrics import ROUTER_GAUGES
 from tests.operations.shipped import CONFIG, ROOT, edited, free_port, serving
 from tests.support.router import CHAT, Router, wait_for
+from tests.workers.chat import scripted
+from tests.workers.chat.clients import user
 
 pytestmark = pytest.mark.slow
 
@@ -144,9 +146,10 @@ def test_each_alert_fires_when_it_should_and_only_then(program):
     assert all(rule["alert"] in cases.read_text() for rule in RULES)
 
 
-def test_a_real_prometheus_has_data_for_every_dashboard_query(program, tmp_path, router):
+def test_a_real_prometheus_has_data_for_every_dashboard_query(program, tmp_path, tmp_path_factory, router):
     command = [program("prometheus"), f"--web.listen-address=127.0.0.1:{(port := free_port())}"]
-    router.start(models={name: router.standin(name) for name in "ab"}, max_resident_models=1)
+    chat = {"model": str(scripted.build(tmp_path_factory.mktemp("scripted"))), "kind": "chat"}
+    router.start(models={"a": router.standin("a"), "b": chat}, max_resident_models=1, spare_workers=0)
     assert router.ask("a").is_success
     changes = {"127.0.0.1:8000": f"127.0.0.1:{router.port}", "15s": "1s"}
     (tmp_path / "prometheus.yml").write_text(edited("prometheus/prometheus.yml", changes))
@@ -168,7 +171,7 @@ def test_a_real_prometheus_has_data_for_every_dashboard_query(program, tmp_path,
             return any(each["value"][1] != "NaN" for each in answer.json()["data"]["result"])
 
         def all_have_data():
-            assert router.ask("b").is_success
+            assert router.ask("b", messages=user("[hello]")).is_success
             queries.difference_update([query for query in queries if has_data(query)])
             print(queries)
             return not queries
@@ -178,3 +181,24 @@ def test_a_real_prometheus_has_data_for_every_dashboard_query(program, tmp_path,
         assert [(rule["name"], rule["health"], rule["state"]) for rule in group["rules"]] == [
             (rule["alert"], "ok", "inactive") for rule in RULES
         ]
+
+
+def test_guesses_are_counted_as_used_or_wasted(router):
+    router.start(models={name: router.standin(name, memory="100MB", idle_ttl=600) for name in "ab"})
+
+    def a_brings_b():
+        """With `b` pushed out by its short keep_alive, which unlike an unload doesn't stand against a guess."""
+        assert router.ask("a", sleep=0.2).is_success
+        is_guessed = router.model("b")["prefetched"]
+        if not is_guessed:
+            assert router.ask("b", keep_alive=0).is_success
+            router.wait_until("b", state="unloaded")
+        return is_guessed
+
+    wait_for(a_brings_b)
+    assert router.ask("b", keep_alive=0).is_success
+    assert router.metric("prefetches_total", model="b", result="used") == router.metric("prefetches_total") == 1
+    router.wait_until("b", state="unloaded")
+    wait_for(a_brings_b)
+    router.unload("b")
+    assert router.metric("prefetches_total", model="b", result="wasted") == 1

@@ -1,13 +1,16 @@
 """When a request is queued again, and when it must not be."""
 
 import json
+from concurrent import futures
 
 import pytest
 
 from tests.proxy.support import SCRIPTED_ENTRY, error_of, headers_seen, open_socket, script, shared_router
-from tests.support.router import CHAT, is_running, wait_for
+from tests.support.models import SMOLLM, snapshot
+from tests.support.router import CHAT, Router, is_running, wait_for
 from workers.contract.protocol import HANDED_BACK_HEADER
 
+STALL_SECONDS = 10
 HANDED_BACK = f"HTTP/1.1 503 Busy\r\n{HANDED_BACK_HEADER}: 1\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
@@ -91,3 +94,21 @@ def test_a_waiter_whose_name_means_nothing_any_more_gets_404_at_once(router, thr
         router.wait_until("old", queued=1)
         reload(router, old=router.standin("old"))
         assert error_of(waiter.result()) == (404, "model_not_found")
+
+
+@pytest.mark.slow
+def test_a_request_that_waits_for_memory_is_not_stalled(tmp_path, threads):
+    with Router(tmp_path) as router:
+        chat = {"model": str(snapshot(SMOLLM)), "stall_timeout": STALL_SECONDS}
+        registry = {"models": {"chat": chat, "hog": router.standin("hog", memory="1GB")}, "spare_workers": 0}
+        router.start(**registry).load("chat").raise_for_status()
+        with router.stream("hog", chunks=2, hang_after=1):
+            pid, at_rest = router.model("chat")["pid"], router.model("chat")["charged_bytes"]
+            router.write(**registry, memory_budget=at_rest + 1_010_000_000)
+            router.client.post("/api/reload").raise_for_status()
+            messages = [{"role": "user", "content": "word " * 200}]
+            answer = threads.submit(router.ask, "chat", messages=messages, max_tokens=2)
+            router.wait_until("chat", waiting_for_memory=1)
+            assert router.metric("requests_waiting_for_memory") == 1
+            assert not futures.wait([answer], STALL_SECONDS + 2).done
+        assert answer.result().is_success and router.model("chat")["pid"] == pid
