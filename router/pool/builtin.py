@@ -15,7 +15,7 @@ from router.models import blas
 from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
 from router.pool.reports import StoreUsed, TokensUsed
-from router.pool.store import Saved
+from router.pool.store import SaveTotals
 from router.pool.worker import Surroundings, Worker
 from router.processes.channel import Channel
 from router.processes.launcher import PYTHON_MODULE
@@ -36,7 +36,7 @@ class BuiltinWorker(Worker):
         self._channel: Channel | None = None
         self._folder: Path | None = None
         self._ready = asyncio.Event()
-        self._saved: asyncio.Queue[Saved] = asyncio.Queue()
+        self._saved: asyncio.Queue[SaveTotals] = asyncio.Queue()
         self._failure: str | None = None
         self._serial = 0  # of its latest `want` or `rest`
         self._has_store = False
@@ -98,9 +98,9 @@ class BuiltinWorker(Worker):
         sizes = {"bytes": allowed.size_bytes, "most_bytes": allowed.most_bytes}
         self._send("allow", serial=self._serial, **sizes, coming=allowed.coming, make_way=allowed.make_way)
 
-    async def save_prompts(self, seconds: float) -> Saved:
+    async def save_prompts(self, seconds: float) -> SaveTotals:
         if not self._has_store:
-            return Saved()
+            return SaveTotals()
         self._send("save", seconds=seconds)
         return await self._saved.get()
 
@@ -149,7 +149,7 @@ class BuiltinWorker(Worker):
             case "store":
                 around.report(StoreUsed(self.name, message["event"]))
             case "saved":
-                self._saved.put_nowait(Saved(message["entries"], message["tokens"], message["bytes"]))
+                self._saved.put_nowait(SaveTotals(message["entries"], message["tokens"], message["bytes"]))
             case "warmed":
                 self.warming_since = None
                 around.dispatch(events.Warmed(self.id))

@@ -9,7 +9,7 @@ from router.config.variables import PORT, PROMPT_STORE
 from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
 from router.pool.slots import Slots
-from router.pool.store import Saved
+from router.pool.store import SaveTotals
 from router.pool.worker import Worker
 from router.processes.process import Process
 
@@ -49,8 +49,8 @@ class CommandWorker(Worker):
         if self._slots:
             await self._slots.restore()
 
-    async def save_prompts(self, seconds: float) -> Saved:
-        return await self._slots.save(seconds) if self._slots else Saved()
+    async def save_prompts(self, seconds: float) -> SaveTotals:
+        return await self._slots.save(seconds) if self._slots else SaveTotals()
 
     async def forget_prompts(self) -> None:
         if self._slots:

@@ -1,14 +1,14 @@
 """What the journal says of a worker that has gone."""
 
 from router.journal import Happening, What
-from router.pool.store import Saved
+from router.pool.store import SaveTotals
 from router.pool.worker import Worker
 from router.scheduler.commands import Stop
 from router.scheduler.states import Reason
 from router.units import format_duration, format_size
 
 
-def epitaph(worker: Worker, stop: Stop, saved: Saved, asked_at: float, signalled_at: float) -> Happening:
+def epitaph(worker: Worker, stop: Stop, saved: SaveTotals, asked_at: float, signalled_at: float) -> Happening:
     """Between `asked_at` and `signalled_at` it was saving its prompts."""
     name, cause, size_bytes = worker.name, stop.cause, worker.measured_bytes
     if worker.ready_at is None and cause.reason in (Reason.FAILURE, Reason.LIMIT):

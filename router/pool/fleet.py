@@ -18,7 +18,7 @@ from router.models.registry import Registry
 from router.pool.builtin import BuiltinWorker
 from router.pool.command import CommandWorker
 from router.pool.epitaph import epitaph
-from router.pool.store import Saved
+from router.pool.store import SaveTotals
 from router.pool.worker import Surroundings, Worker
 from router.processes.output import Output
 from router.scheduler import commands, events
@@ -169,7 +169,7 @@ class Fleet:
             self._dispatch(events.Sampled(self.measured_bytes(), system))
 
     async def _stop(self, worker: Worker, stop: commands.Stop) -> None:
-        asked_at, saved = self._clock.now(), Saved()
+        asked_at, saved = self._clock.now(), SaveTotals()
         try:
             if stop.save_prompts and (stop.cause.reason is not Reason.SHUTDOWN or self._around.store.outlasts_router):
                 with tasks.logging_errors(f"saving the prompts of {worker.name}"):
@@ -192,9 +192,9 @@ class Fleet:
             with contextlib.suppress(Unusable):
                 await self._registry.relocate(worker.plan.model)
 
-    async def _save(self, worker: Worker) -> Saved:
+    async def _save(self, worker: Worker) -> SaveTotals:
         if worker.process is None or worker.ready_at is None or worker.death:
-            return Saved()
+            return SaveTotals()
         saving = asyncio.create_task(worker.save_prompts(SAVE_SECONDS))
         waits = [saving, asyncio.create_task(worker.wait_for_death())]
         done, pending = await asyncio.wait(
@@ -205,7 +205,7 @@ class Fleet:
         if saving in done:
             return saving.result()
         log.warning("%s %s while saving its prompts", worker.name, "died" if done else "ran out of time")
-        return Saved()
+        return SaveTotals()
 
     async def _end(self, worker: Worker) -> None:
         if worker.process is None:
@@ -223,7 +223,7 @@ class Fleet:
             self._journal.record(Happening(What.KILLED, message, worker.name))
 
     def _record_end(
-        self, worker: Worker, stop: commands.Stop, saved: Saved, asked_at: float, signalled_at: float
+        self, worker: Worker, stop: commands.Stop, saved: SaveTotals, asked_at: float, signalled_at: float
     ) -> None:
         if worker.plan:
             self._journal.record(epitaph(worker, stop, saved, asked_at, signalled_at))

@@ -21,7 +21,7 @@ from router.pool.fleet import Fleet
 from router.pool.lease import Lease
 from router.pool.reports import GuessSettled, Report
 from router.pool.stalls import Stalls
-from router.pool.store import PromptStore
+from router.pool.store import StoreFolders
 from router.pool.view import View
 from router.pool.worker import Surroundings
 from router.processes.launcher import Launcher
@@ -42,7 +42,7 @@ class Pool:
         self.subscribers: list[Callable[[Report], None]] = []
 
         self.learned, self.launcher, self._scheduler = learned, Launcher(), Scheduler(events.Limits())
-        self.store, self.stalls = PromptStore(self.launcher), Stalls(self.dispatch)
+        self.store, self.stalls = StoreFolders(self.launcher), Stalls(self.dispatch)
         self.leases: dict[int, Lease] = {}
         around = Surroundings(
             self.launcher, self.clock, self.store, self.dispatch, self._report, self.registry.set_working_set

@@ -19,7 +19,7 @@ import aiohttp
 from router.config import Model
 from router.pool.reports import StoreUsed
 from router.pool.slot_key import NoKey, slot_key
-from router.pool.store import Saved
+from router.pool.store import SaveTotals
 from router.pool.worker import Worker
 from workers.contract import prompt_store
 
@@ -57,8 +57,8 @@ class Slots:
                 log.info("the saved prompts of %s are from other weights or settings, and go unused", self._model.name)
                 self._count("miss")
 
-    async def save(self, seconds: float) -> Saved:
-        saved = Saved()
+    async def save(self, seconds: float) -> SaveTotals:
+        saved = SaveTotals()
         if self._key is None:
             return saved
         with self._logging_failure("weren't all saved"):
@@ -95,14 +95,14 @@ class Slots:
             return True
         return False
 
-    async def _save_one(self, slot: int) -> Saved:
+    async def _save_one(self, slot: int) -> SaveTotals:
         limit_bytes = self._store.limit_bytes
         with contextlib.ExitStack() as stack:
             # Only the server knows the size, so room is made afterwards.
             file = await asyncio.to_thread(stack.enter_context, prompt_store.reserved(self._folder, 0, limit_bytes))
             answer = await self._ask("POST", f"/slots/{slot}?action=save", filename=Path(file.name).name)
             if not answer["n_saved"]:
-                return Saved()
+                return SaveTotals()
             size_bytes = os.fstat(file.fileno()).st_size
             if size_bytes != answer["n_written"]:
                 raise SlotsRefused("the disk is full, or the server saves its slots somewhere else")
@@ -110,7 +110,7 @@ class Slots:
                 raise SlotsRefused("a slot is larger than prompt_store_size")
             self._store.finish_later(self._seal, stack.pop_all(), file, slot, limit_bytes)
         self._count("save")
-        return Saved(1, answer["n_saved"], size_bytes)
+        return SaveTotals(1, answer["n_saved"], size_bytes)
 
     def _seal(self, stack: contextlib.ExitStack, file: BinaryIO, slot: int, limit_bytes: int) -> None:
         """Blocks. The checksum is taken while the server exits, so that the next load doesn't wait for it."""

@@ -35,16 +35,16 @@ _IN_MEMORY = ("tmpfs", "ramfs")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SaveTotals:
     entries: int = 0
     tokens: int = 0
     size_bytes: int = 0
 
-    def __add__(self, other: "Saved") -> "Saved":
-        return Saved(self.entries + other.entries, self.tokens + other.tokens, self.size_bytes + other.size_bytes)
+    def __add__(self, other: "SaveTotals") -> "SaveTotals":
+        return SaveTotals(self.entries + other.entries, self.tokens + other.tokens, self.size_bytes + other.size_bytes)
 
 
-class PromptStore:
+class StoreFolders:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._named: Path | None = None

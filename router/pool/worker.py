@@ -13,7 +13,7 @@ from router.memory.wired import Baseline
 from router.models.plan import LoadPlan
 from router.pool.endpoint import Endpoint
 from router.pool.reports import Report
-from router.pool.store import PromptStore, Saved
+from router.pool.store import SaveTotals, StoreFolders
 from router.processes.guard import DEFAULT_GRACE_SECONDS
 from router.processes.launcher import Launcher
 from router.processes.output import Output
@@ -29,7 +29,7 @@ class Surroundings:
 
     launcher: Launcher
     clock: Clock
-    store: PromptStore
+    store: StoreFolders
     dispatch: Callable[[Event], None]
     report: Callable[[Report], None]
     set_working_set: Callable[[int], None]
@@ -78,7 +78,7 @@ class Worker(ABC):
         """Return why it died."""
 
     @abstractmethod
-    async def save_prompts(self, seconds: float) -> Saved:
+    async def save_prompts(self, seconds: float) -> SaveTotals:
         """Write its cached prompts to the store, as many as there is time for."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ import argparse
 import sys
 import tempfile
 
-from tests.bench import inference_speed, proxy_speed, swap_speed
+from tests.bench import conversation_speed, inference_speed, proxy_speed, swap_speed
 from tests.support.router import Router
 
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
         swap_speed.cold_start,
         swap_speed.back_to_back,
         swap_speed.command_swaps,
+        conversation_speed.after_swap,
         proxy_speed.request_cpu,
         inference_speed.tokens,
         proxy_speed.stream_delay,

@@ -14,7 +14,8 @@ def nodes_of(paths):
 
 
 def test_code_outside_the_pool_uses_only_its_face():
-    outside = nodes_of(path for path in ROOT.rglob("*.py") if path.parent != ROOT / "pool")
+    paths = [path for path in ROOT.rglob("*.py") if path.parent != ROOT / "pool"]
+    outside = nodes_of(path for path in paths if "pool." in path.read_text())
     attributes = [(path.name, node) for path, node in outside if isinstance(node, ast.Attribute)]
     uses = {(name, node.attr) for name, node in attributes if ast.unparse(node.value).endswith("pool")}
     assert ("server.py", "shut_down") in uses

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import signal
 import stat
 
@@ -12,6 +11,7 @@ import pytest
 from tests.bench.common import quick_command
 from tests.support.gguf import smollm_gguf
 from tests.support.router import Router, is_running, wait_for
+from tests.support.tiny_gguf import write_gguf
 
 pytestmark = pytest.mark.slow
 
@@ -20,11 +20,14 @@ QUESTION = [{"role": "user", "content": f"{NOTES} Tell me about shelf 3."}]
 
 
 @pytest.fixture
-def llama(program):
+def llama(program, tmp_path):
+    """Makes an entry, by default for random weights in `tiny`. Like Ollama's files, that has no suffix."""
+    tiny = write_gguf(tmp_path / "tiny")
+
     def entry(*flags, weights=None, **keys):
         own = ["--port", "${PORT}", "--slot-save-path", "${PROMPT_STORE}", "--ctx-size", "512", "--threads", "1"]
         own += ["--no-warmup", "--fit", "off"]
-        return {"command": [program("llama-server"), *own, "--model", str(weights or smollm_gguf()), *flags], **keys}
+        return {"command": [program("llama-server"), *own, "--model", str(weights or tiny), *flags], **keys}
 
     return entry
 
@@ -47,7 +50,10 @@ def unload_and_wait_for_the_entry(router):
 
 
 def test_the_turn_after_a_swap_is_as_cached_and_the_same_as_without_one(router, llama):
-    models = {"llama": llama("--api-key", "secret", api_key="secret"), "other": {"command": quick_command("other")}}
+    models = {
+        "llama": llama("--api-key", "secret", weights=smollm_gguf(), api_key="secret"),
+        "other": {"command": quick_command("other")},
+    }
     router.start(max_resident_models=1, models=models)
     reply = {"role": "assistant", "content": ask(router)[0]}
     next_turn = [*QUESTION, reply, {"role": "user", "content": "And shelf 4?"}]
@@ -84,22 +90,22 @@ def test_a_damaged_or_cut_entry_is_a_miss_with_the_right_answer(router, llama):
 
 
 def test_other_weights_at_the_same_path_are_a_miss_even_with_the_same_size_and_date(router, llama, tmp_path):
-    weights = shutil.copy(smollm_gguf(), tmp_path / "weights")
-    router.start(models={"llama": llama(weights=weights)})
+    weights = tmp_path / "tiny"
+    router.start(models={"llama": llama()})
     ask(router)
     unload_and_wait_for_the_entry(router)
     before = weights.stat()
     with weights.open("r+b") as file:
         file.seek(before.st_size // 2)
-        file.write(bytes(2 * 10**6))
+        file.write(bytes(1000))
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ask(router)[1] == 0
     assert "are from other weights or settings" in router.log
-    weights.unlink()
 
 
 def test_a_setting_that_only_a_wrapper_script_knows_is_part_of_the_key(router, llama):
     command = llama()["command"]
+    (router.folder / "serve.sh").touch()
     router.start(models={"llama": {"command": ["sh", "serve.sh", *command[1:]]}})
     cached = []
     for flags in ("", "", "--rope-freq-base 5000"):
@@ -110,7 +116,7 @@ def test_a_setting_that_only_a_wrapper_script_knows_is_part_of_the_key(router, l
 
 
 def test_a_server_that_dies_or_hangs_at_its_save_leaves_no_entry_and_is_still_stopped(router, llama, threads):
-    router.start(models={"llama": llama()})
+    router.start(models={"llama": llama(stop_timeout=1)})
     right = ask(router)
     for fate in ("hangs", "dies"):
         server = psutil.Process(router.model("llama")["pid"])
@@ -134,7 +140,7 @@ def test_forget_takes_the_files_and_what_the_server_would_save_next(router, llam
     assert (ask(router)[1], saved(router)) == (0, [])
 
 
-@pytest.mark.parametrize("setting", [{"prompt_store": False}, {"prompt_store_size": "1MB"}], ids=["off", "too small"])
+@pytest.mark.parametrize("setting", [{"prompt_store": False}, {"prompt_store_size": "10KB"}], ids=["off", "too small"])
 def test_with_saving_off_or_no_room_the_server_still_runs_and_nothing_is_kept(router, llama, setting):
     router.start(models={"llama": llama()}, **setting)
     ask(router)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from router.pool import store as store_module
-from router.pool.store import PromptStore
+from router.pool.store import StoreFolders
 from workers.contract import prompt_store
 
 
@@ -31,7 +31,7 @@ def open_store(configure, tmp_path, monkeypatch):
     opened = []
 
     def open_store(**registry):
-        opened.append(PromptStore(SimpleNamespace(remove_at_exit=lambda folder: None)))
+        opened.append(StoreFolders(SimpleNamespace(remove_at_exit=lambda folder: None)))
         opened[-1].configure(configure(**registry))
         return opened[-1]
 
