@@ -43,6 +43,8 @@ def _row(model: Model, files: Finding, place: str, states: dict[str, str]) -> Ro
         state, problem = ("incomplete", UNFINISHED) if size_bytes else ("not downloaded", None)
     else:
         state = "unusable" if problem else "on disk"
+    if state == "on disk" and model.entry.command and not size_bytes:
+        state = "installed"  # its program is, and it names no weights
     running = states.get(model.name, "unloaded")
     return Row(model.name, kind, size_bytes, _ROUTERS_WORDS.get(running, running) or state, place, source, problem)
 

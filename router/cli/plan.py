@@ -6,9 +6,8 @@ from pathlib import Path
 from router.cli.terminal import NOTHING, duration, size
 from router.config import Config, Model
 from router.memory.learned import Learned, state_folder
-from router.models.locate import Located, locate_all, why_unusable
-from router.models.names import Names, listed_models
-from router.models.sizing import Sizing
+from router.models.locate import Located
+from router.models.prepared import prepare
 from workers.contract.kinds import KINDS
 
 _HEADINGS = ("MODEL", "KIND", "MEMORY", "FILES", "STAYS", "SOURCE", "ALIASES")
@@ -18,14 +17,10 @@ class Plan:
     def __init__(self, config: Config) -> None:
         """Raises ConfigError where `serve` would."""
         self.config = config
-        self.listed = listed_models(config)
-        self._found = locate_all(self.listed.values())
-        self._located = {name: files for name, files in self._found.items() if isinstance(files, Located)}
-        sizing = Sizing(config, Learned(state_folder()), self._located)
-        sizing.check_pins()
-        self._budget_bytes = sizing.budget_bytes
-        managed = [model for model in self.listed.values() if not model.entry.url]
-        self._profiles = {model.name: sizing.profile(model, self._located.get(model.name)) for model in managed}
+        prepared = prepare(config, Learned(state_folder()))
+        self._models, self._names, self._located = prepared.models, prepared.names, prepared.located
+        self._problems, self._profiles = prepared.problems, prepared.profiles
+        self._budget_bytes = prepared.sizing.budget_bytes
 
     def settings(self) -> Iterator[tuple[str, str]]:
         settings = self.config.settings
@@ -50,7 +45,7 @@ class Plan:
 
     def models(self) -> Iterator[tuple[str, ...]]:
         yield _HEADINGS
-        for name, model in self.listed.items():
+        for name, model in self._models.items():
             profile = self._profiles.get(name)
             memory = size(profile.expected_bytes, "unknown") if profile else NOTHING
             aliases = ", ".join(model.entry.aliases) or NOTHING
@@ -64,14 +59,14 @@ class Plan:
         if settings.wyoming_port is not None and not settings.default_models.keys() & {"stt", "tts"}:
             yield "wyoming_port has nothing to serve: default_models names no stt or tts model"
         for kind, name in settings.default_models.items():
-            target = Names(self.config, self.listed.values()).targets.get(name)
+            target = self._names.targets.get(name)
             found = self._located.get(target.model.name) if target else None
             if found and found.kind and not set(KINDS[kind].routes) & set(KINDS[found.kind].routes):
                 yield f"default_models gives {name} for {kind}, but it is a model of kind {found.kind}"
         for name, profile in self._profiles.items():
-            if problem := why_unusable(self._found[name]):
+            if problem := self._problems.get(name):
                 yield f"{name} can't be loaded: {problem}"
-            elif (found := self._located.get(name)) and self.listed[name].builtin and found.kind is None:
+            elif (found := self._located.get(name)) and self._models[name].builtin and found.kind is None:
                 yield f"{name}: its files don't tell its kind, so the first request's route will. Set `kind`"
             if profile.pinned:
                 continue
@@ -87,7 +82,7 @@ class Plan:
         return (files and files.kind) or model.entry.kind or fallback
 
     def _files(self, model: Model) -> str:
-        if why_unusable(self._found[model.name]):
+        if model.name in self._problems:
             return "unusable"
         if (found := self._located.get(model.name)) is None:
             return "to download"

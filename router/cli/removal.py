@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NoReturn
 
 from router.cli import on_disk
 from router.cli.inventory import disk_bytes
@@ -32,8 +33,12 @@ def choose(config: Config, name: str) -> str:
             repos = {repo_id for model in models for repo_id in _repos(model)} & set(cached)
     if len(repos) > 1:
         fail(f"{name!r} could be {' or '.join(sorted(repos))}. Give the whole id.")
-    if repos:
-        return min(repos)
+    if not repos:
+        _refuse(name, models, cached)
+    return min(repos)
+
+
+def _refuse(name: str, models: list[Model], cached: list[str]) -> NoReturn:
     if folder := next((model.folder for model in models if model.folder), name if os.path.exists(name) else None):
         fail(f"{folder} is not in the hub's cache, and `rm` deletes nothing else.")
     fail(f"{name!r} is not in the hub's cache.{did_you_mean(name, cached)} `mlx-swap list` shows what is.")

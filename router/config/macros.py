@@ -60,7 +60,7 @@ class Macros:
             if self._characters > MOST_CHARACTERS:
                 raise ValueError(f"its macros come to over {MOST_CHARACTERS:,} characters")
             # The end of its last line matters only where that ends a comment.
-            value = value if "#" in value else value.removesuffix(LINE_END)
+            value = value if "#" in value else re.sub(rf"{LINE_END} *\Z", "", value)
             return self._fill(value, (*within, name), is_command)
 
         # A macro in a comment line may have several lines, of which only the first would stay a comment.

@@ -4,6 +4,7 @@
 
     names, routes             which model a name means, and whether it serves a route
     discover, discovery       which models are on disk without an entry, and the search for them while it runs
+    prepared                  what a new configuration needs before it is put in force
     locate                    all that a model's files tell without starting it, from these:
       hub, weights, gguf        the hub's cache and the weight files
       detect, backends          its kind, and whether an installed backend has its architecture

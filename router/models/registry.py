@@ -3,18 +3,19 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from router.config import Config, Model
 from router.errors import ApiError
 from router.memory.learned import Learned
-from router.models import blas, details, routes
+from router.models import details, routes
 from router.models.discovery import Discovery
-from router.models.locate import Located, NoSuchModel, locate, locate_all, why_unusable
-from router.models.names import Names, Target, listed_models
+from router.models.locate import Located, NoSuchModel, locate
+from router.models.names import Names, Target
 from router.models.plan import LoadPlan
+from router.models.prepared import prepare
 from router.models.sizing import Sizing
-from router.scheduler.events import Configured, Event
+from router.scheduler.events import Configured, Event, Profile
 from workers.contract.kinds import KINDS
 
 log = logging.getLogger(__name__)
@@ -28,32 +29,32 @@ class Registry:
         self.located: dict[str, Located] = {}
         self._learned, self._dispatch = learned, dispatch
         self._sizing = Sizing(config, learned, self.located)
+        self._published: dict[str, Profile] = {}
         self._discovery: Discovery | None = None
         self._discovered: set[str] = set()
         self._has_forgotten = False  # a discovered model, which the next search may find unchanged
 
     async def apply(self, config: Config) -> None:
         """Put a configuration in force, or raise ConfigError and change nothing."""
-        await asyncio.to_thread(blas.openblas)
-        models = await asyncio.to_thread(listed_models, config)
-        found = await asyncio.to_thread(locate_all, [each for each in models.values() if not self._keeps_files(each)])
-        names = Names(config, models.values())
-        for name, old in self.models.items():
-            was_named = not (old.listed or name in self._discovered or name in names.targets)
-            if was_named and (target := names.unlisted(name)) and target.model.name == name:
-                models[name] = target.model
-                names.add(target.model)
-        located = {name: self.located[name] for name, model in models.items() if self._keeps_files(model)}
-        located |= {name: files for name, files in found.items() if isinstance(files, Located)}
-        sizing = Sizing(config, self._learned, located)
-        sizing.check_pins()
-        for name, files in found.items():
-            if problem := why_unusable(files):
-                log.warning("%s can't be loaded: %s", name, problem)
-        self.config, self._sizing = config, sizing
+        known = {name: (self.models[name].identity, files) for name, files in self.located.items()}
+        published, working_set_bytes = dict(self._published), self._learned.working_set_bytes
+        new = await asyncio.to_thread(prepare, config, self._learned, known)
+        for name, problem in new.problems.items():
+            log.warning("%s can't be loaded: %s", name, problem)
+        self._keep_unlisted(new.names, new.models)
+        # The loop went on while the thread worked, so what was read or learned of a model meanwhile is the newer.
+        newer = {name for name, profile in self._published.items() if profile is not published.get(name)}
+        for name in newer | (new.models.keys() - config.models.keys()):
+            new.profiles.pop(name, None)
+            if name in new.models and name in self.located and self.is_current(new.models[name]):
+                new.located[name] = self.located[name]
+        is_sized = working_set_bytes == self._learned.working_set_bytes
+        self.config, self._sizing = config, new.sizing if is_sized else Sizing(config, self._learned, new.located)
         self._discovery = Discovery(config, self._take_discovered, self._discovery)
-        removed = self._replace(names, models, located)
-        self._publish(list(self.models), Configured(removed=removed, limits=sizing.limits()))
+        removed = self._replace(new.names, new.models, new.located)
+        profiles = [*new.profiles.values(), *self._profiles(name for name in self.models if name not in new.profiles)]
+        changed = tuple(profile for profile in profiles if profile != self._published.get(profile.name))
+        self._publish(Configured(changed, removed, self._sizing.limits()))
         self._discovery.begin()
 
     async def refresh(self) -> None:
@@ -90,11 +91,11 @@ class Registry:
         self.names.remove(unlisted)
         self._has_forgotten |= unlisted in self._discovered
         self._discovered.discard(unlisted)
-        self._dispatch(Configured(removed=(unlisted,)))
+        self._publish(Configured(removed=(unlisted,)))
 
     def publish(self, name: str) -> None:
         if name in self.models:
-            self._publish([name], Configured())
+            self._publish(Configured(self._profiles([name])))
 
     def set_working_set(self, size_bytes: int) -> None:
         if size_bytes != self._learned.working_set_bytes:
@@ -142,8 +143,13 @@ class Registry:
             raise NoSuchModel("it is no longer on disk. `mlx-swap pull` fetches it again")
         return None if files and files.to_fetch and not files.damage else files
 
-    def _keeps_files(self, model: Model) -> bool:
-        return model.name in self.located and self.is_current(model)
+    def _keep_unlisted(self, names: Names, models: dict[str, Model]) -> None:
+        """Add the models that clients have named, where a new configuration still allows them."""
+        for name, old in self.models.items():
+            was_named = not (old.listed or name in self._discovered or name in names.targets)
+            if was_named and (target := names.unlisted(name)) and target.model.name == name:
+                models[name] = target.model
+                names.add(target.model)
 
     def _take_discovered(self) -> None:
         models = {name: model for name, model in self.models.items() if name not in self._discovered}
@@ -156,7 +162,7 @@ class Registry:
             if old_models.get(name) is not self.models[name] or old_located.get(name) is not self.located[name]
         ]
         if changed or removed:
-            self._publish(changed, Configured(removed=removed))
+            self._publish(Configured(self._profiles(changed), removed))
 
     def _replace(self, names: Names, models: dict[str, Model], located: dict[str, Located]) -> tuple[str, ...]:
         """Put these in force, with the discovered models added. Returns the names that the scheduler is to drop."""
@@ -166,15 +172,20 @@ class Registry:
             # What was read for a load is newer than the search, unless that has read the folder again since.
             is_same = self.models.get(name) is found.model and name in self.located
             models[name], located[name] = found.model, self.located[name] if is_same else found.files
-        removed = tuple(name for name in self.models if name not in models or models[name].entry.url)
+        removed = tuple(name for name in self._published if name not in models or models[name].entry.url)
         self.names, self.models, self.located = names, models, located
         self._discovered, self._has_forgotten = set(discovered), False
         return removed
 
-    def _publish(self, names: list[str], event: Configured) -> None:
+    def _profiles(self, names: Iterable[str]) -> tuple[Profile, ...]:
         models = (self.models[name] for name in names)
-        profiles = [self._sizing.profile(each, self.located.get(each.name)) for each in models if not each.entry.url]
-        self._dispatch(dataclasses.replace(event, profiles=tuple(profiles)))
+        return tuple(self._sizing.profile(each, self.located.get(each.name)) for each in models if not each.entry.url)
+
+    def _publish(self, event: Configured) -> None:
+        self._published |= {profile.name: profile for profile in event.profiles}
+        for name in event.removed:
+            del self._published[name]
+        self._dispatch(event)
 
     def _set_files(self, name: str, files: Located | None) -> None:
         old = self.located.get(name)

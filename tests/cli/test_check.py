@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.hub import fake_model, write_files
 from tests.support.models import WHISPER, snapshot
 
 EXAMPLES = Path(__file__).parents[2] / "config"
@@ -91,3 +92,22 @@ def test_serve_reports_a_bad_registry_in_the_logs_format(cli, tmp_path):
     assert cli("serve", "-c", "registry.yaml", status=1).stderr == message + "\n"
     as_json = json.loads(cli("serve", "-c", "registry.yaml", "--log-format", "json", status=1).stderr)
     assert (as_json["level"], as_json["message"]) == ("error", message)
+
+
+def test_it_warns_of_all_that_the_entries_and_the_files_show(check, tmp_path):
+    for name in ("typo", "bare", "fine"):
+        write_files(tmp_path / name, fake_model())
+    (tmp_path / "bare/config.json").unlink()
+    text = f"""
+        wyoming_port: 10300
+        default_models: {{embedding: fine}}
+        models:
+          typo: {{model: ./typo, options: {{tmp: 1}}}}
+          bare: {{model: ./bare}}
+          lora: {{model: ./fine, options: {{adapter_path: gone}}}}
+          lost: {{command: [{PYTHON}, -m, gone.gguf, '${{PORT}}']}}
+          fine: {{model: ./fine}}
+        """
+    causes = ["nothing to serve", "of kind chat", "option 'tmp'", "lacks config.json", "adapter_path", "gone.gguf"]
+    warnings = check(text).stderr.splitlines()
+    assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
