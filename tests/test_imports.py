@@ -1,8 +1,11 @@
 """The boundaries between the packages."""
 
 import ast
+import importlib.metadata
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -36,6 +39,29 @@ def test_the_router_imports_no_mlx_directly_or_through_anything_else():
 
 def test_workers_import_nothing_of_the_router():
     assert "router" not in top_level_imports("workers")
+
+
+def test_the_router_takes_from_the_workers_only_their_contract():
+    names = {name for path in (ROOT / "router").rglob("*.py") for name in imports_in(path)}
+    assert not {name for name in names if name.startswith("workers") and not name.startswith("workers.contract")}
+
+
+def test_every_package_that_is_imported_is_declared():
+    def canonical(requirement):
+        return re.sub(r"[-_.]", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = set(map(canonical, [*project["dependencies"], *extras["vlm"], *extras["kokoro"]]))
+    # The last two are Python 3.14's zstd and its backport, of which only one is there.
+    own = {*sys.stdlib_module_names, "router", "workers", "compression", "backports"}
+    providers = importlib.metadata.packages_distributions()
+    imported = (top_level_imports("router") | top_level_imports("workers")) - own
+    assert not {name for name in imported if not declared & set(map(canonical, providers.get(name, [name])))}
+
+
+def test_the_dialects_do_no_io():
+    assert not top_level_imports("router/dialects") & {"aiohttp", "asyncio", "os", "pathlib", "socket", "tempfile"}
 
 
 SCHEDULER = [

@@ -1,5 +1,6 @@
 """The plain install, outside the checkout. It downloads every dependency, so it runs only with `-m install`."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.bench.common import free_port
 from tests.support import main_job
-from tests.support.models import MINILM, snapshot
+from tests.support.audio import CLIP, CLIP_WORDS
+from tests.support.models import MINILM, SMOLLM, WHISPER, snapshot
+from tests.support.router import clean_environment
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,5 +44,39 @@ def test_it_does_the_main_job_with_no_compiler_and_no_ffmpeg(router, environment
     main_job.run(router)
     assert router.client.get("/ui").status_code == 200
     without_extra = router.client.post("/v1/embeddings", json={"model": "embed", "input": "hello"})
-    assert "[vlm]" in without_extra.json()["error"]["message"]
+    assert f"{environment}/python -m pip install mlx-vlm==" in without_extra.json()["error"]["message"]
     assert router.model("voice")["state"] == "ready"
+    if source == "wheel":
+        router.stop()
+        walk_the_first_five_minutes(router, environment)
+
+
+def walk_the_first_five_minutes(router, environment):
+    (home := router.folder / "home").mkdir()
+    env = {name: value for name, value in clean_environment().items() if not name.startswith(("XDG_", "PYTHON"))}
+    env |= {"HOME": str(home), "HF_HOME": str(home / "hf"), "PATH": str(environment), "MLX_SWAP_PORT": str(free_port())}
+    env.pop("HF_HUB_CACHE", None)
+
+    def mlx_swap(*arguments):
+        command = [environment / "mlx-swap", *arguments]
+        return subprocess.check_output(command, env=env, cwd=home, stdin=subprocess.DEVNULL, text=True)
+
+    def on_disk():
+        return [model["name"] for model in json.loads(mlx_swap("list", "--json"))["models"]]
+
+    assert on_disk() == []
+    assert "Paris" in mlx_swap("run", SMOLLM, "What is the capital of France?")
+    assert on_disk() == [SMOLLM]
+
+    router.registry_path.unlink()
+    router.start(program=environment / "mlx-swap", env=env)
+    mlx_swap("pull", WHISPER)
+    assert {card["id"] for card in router.client.get("/v1/models").json()["data"]} == {SMOLLM, WHISPER}
+    assert CLIP_WORDS.split()[1] in mlx_swap("run", "whisper-tiny", CLIP, "--url", router.url).lower()
+    router.stop()
+
+    mlx_swap("init")
+    service = mlx_swap("service", "install", "--print")
+    assert str(environment) in service and f"{home}/.config/mlx-swap/registry.yaml" in service
+    mlx_swap("rm", WHISPER, "--yes")
+    assert len(list((home / "hf/hub").glob("models--*"))) == 1
