@@ -30,16 +30,10 @@ class WorkerError(Exception):
         self.fields = fields or {}
         self.headers = headers or {}
 
-    def body(self, path: str = "") -> dict[str, Any]:
-        """OpenAI's shape. The one extra key on Anthropic's routes makes it theirs too."""
-        anthropic = path.startswith("/v1/messages")
-        ours = "api_error" if anthropic else "server_error"
-        kind = ours if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        error = {"error": {"message": str(self), "type": kind, "code": self.code, **self.fields}}
-        return {"type": "error", **error} if anthropic else error
-
-
-ApiError = WorkerError
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "code": self.code, **self.fields}}
 
 
 def unsupported(what: str, advice: str = "Leave it out.") -> WorkerError:

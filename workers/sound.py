@@ -1,18 +1,26 @@
-"""Turning a client's audio, in any container, into mono 16-bit samples."""
+"""Turning a client's audio, in any container and with any channels, into mono 16-bit samples."""
 
-import threading
+import itertools
 import wave
-from collections.abc import Callable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
 
 import av
+import numpy as np
+from numpy.typing import NDArray
 
-from workers.containers import open_media
+from workers import containers
 from workers.errors import WorkerError
+
+Samples = NDArray[np.float32]
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 
 _HINT = "Send wav, mp3, flac, ogg, m4a, mp4 or webm."
+# Two channels that are less alike than this hold different sounds, and say nothing of each other's polarity.
+_ALIKE = 0.3
+# A channel with less than this share of the loudest one's energy is taken to be unused.
+_USED = 0.01
 
 
 def convert(
@@ -21,9 +29,11 @@ def convert(
     """Write `source` to `target` as a WAV file, and return its number of samples. `step` may raise to stop the work."""
     try:
         with wav_writer(target, rate) as output:
-            for pcm in _resampled(_frames(_Source(source, threading.Event()), max_seconds), rate):
-                output.writeframesraw(pcm)
-                step()
+            frames = _within_limits(containers.audio_frames(source, step), max_seconds)
+            # Joined recordings can change rate or channels midway, which one resampler doesn't accept.
+            for _, alike in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
+                for samples in _mixed(_blocks(alike, rate)):
+                    output.writeframesraw(to_pcm(samples))
             if not output.getnframes():
                 raise WorkerError(f"The file holds no audio. {_HINT}", "invalid_audio")
             return output.getnframes()
@@ -37,71 +47,55 @@ def wav_writer(target: IO[bytes], rate: int) -> wave.Wave_write:
     return output
 
 
-def _frames(source: "_Source", max_seconds: float) -> Iterator[av.AudioFrame]:
-    with open_media(source) as container:
-        if not container.streams.audio:
-            return
-        seconds = 0.0
-        for packet in container.demux(container.streams.audio[0]):
-            try:
-                frames = packet.decode()
-            except av.InvalidDataError:
-                continue  # players skip a damaged packet too, and a recording that was cut off ends with one
-            for frame in frames:
-                if not MIN_RATE <= frame.sample_rate <= MAX_RATE:
-                    raise WorkerError(f"The sample rate must be from {MIN_RATE} to {MAX_RATE} Hz.", "invalid_audio")
-                # Counted as it is decoded: a header can lie, and hours of silence compress to almost nothing.
-                if (seconds := seconds + frame.samples / frame.sample_rate) > max_seconds:
-                    message = f"The audio is over {max_seconds:g} seconds long. Send it in shorter parts."
-                    raise WorkerError(message, "audio_too_long", 413)
-                yield frame
+def from_pcm(pcm: bytes) -> Samples:
+    return np.frombuffer(pcm, "<i2").astype(np.float32) / np.float32(32768)
 
 
-class _Source:
-    """A file without its name, so that FFmpeg judges it by content alone. It ends early once cancelled."""
-
-    def __init__(self, file: IO[bytes], cancelled: threading.Event) -> None:
-        self._file = file
-        self._cancelled = cancelled
-        self._is_wav = file.read(4) == b"RIFF"
-        file.seek(0)
-
-    def read(self, size: int) -> bytes:
-        return b"" if self._cancelled.is_set() else self._file.read(size)
-
-    def seekable(self) -> bool:
-        # In a WAV that it can seek in, FFmpeg searches any padding after the audio for tags, at about 1 MB a second.
-        return not self._is_wav
-
-    def tell(self) -> int:
-        return -1 if self._file.closed else self._file.tell()
-
-    def seek(self, offset: int, whence: int) -> int:
-        try:
-            return self._file.seek(offset, whence)
-        except (OSError, OverflowError, ValueError):
-            return -1  # a damaged header can point anywhere
+def to_pcm(samples: Samples) -> bytes:
+    return np.rint(np.clip(np.nan_to_num(samples), -1, 32767 / 32768) * 32768).astype("<i2").tobytes()
 
 
-def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[bytes]:
-    resampler, shape = Resampler(rate), None
+def _within_limits(frames: Iterable[av.AudioFrame], max_seconds: float) -> Iterator[av.AudioFrame]:
+    seconds = 0.0
     for frame in frames:
-        # Joined recordings can change rate or channels midway, which one resampler doesn't accept.
-        if shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):
-            yield resampler.convert(None)
-            resampler = Resampler(rate)
-        yield resampler.convert(frame)
-    yield resampler.convert(None)
+        if not MIN_RATE <= frame.sample_rate <= MAX_RATE:
+            raise WorkerError(f"The sample rate must be from {MIN_RATE} to {MAX_RATE} Hz.", "invalid_audio")
+        if frame.layout.nb_channels > 64:
+            raise WorkerError("The audio may have at most 64 channels.", "invalid_audio")
+        # It is counted as it is decoded, since a header can be wrong and hours of silence compress to almost nothing.
+        if (seconds := seconds + frame.samples / frame.sample_rate) > max_seconds:
+            message = f"The audio is over {max_seconds:g} seconds long. Send it in shorter parts."
+            raise WorkerError(message, "audio_too_long", 413)
+        yield frame
 
 
-class Resampler:
-    """Converts one continuous stream to mono 16-bit samples at `rate`."""
-
-    def __init__(self, rate: int) -> None:
-        self._resampler = av.AudioResampler("s16", "mono", rate)
-
-    def convert(self, frame: av.AudioFrame | None) -> bytes:
-        """None ends the stream, and gives the samples that the filter still holds."""
+def _blocks(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[Samples]:
+    """Blocks of a second at `rate`, with a column for each channel."""
+    resampler = av.AudioResampler("flt", rate=rate, frame_size=rate)
+    for frame in itertools.chain(frames, [None]):
         if frame is not None:
             frame.pts = None
-        return b"".join(converted.to_ndarray().tobytes() for converted in self._resampler.resample(frame))
+        for block in resampler.resample(frame):
+            samples: Any = block.to_ndarray().reshape(block.samples, -1)
+            yield np.clip(np.nan_to_num(samples), -4, 4)
+
+
+def _mixed(blocks: Iterable[Samples]) -> Iterator[Samples]:
+    """Every channel counts, and one that is wired the wrong way round is turned over.
+
+    FFmpeg's own mix would cancel such a channel against its neighbour. It also drops the fourth of six, which it takes
+    for a subwoofer's, though a recorder may have a microphone there.
+    """
+    signs: Any = 1.0
+    energies: Any = 0.0
+    for block in blocks:
+        channels = block.shape[1]
+        centred = block - block.mean(axis=0)
+        products = centred.T @ centred
+        loudest = products.diagonal().argmax()
+        likeness = products[loudest] / (np.sqrt(products.diagonal() * products[loudest, loudest]) + 1e-12)
+        signs = np.broadcast_to(signs, channels)
+        signs = np.where(abs(likeness) > _ALIKE, np.sign(likeness) * signs[loudest], signs)
+        energies = energies + products.diagonal()
+        used = max(np.count_nonzero(energies >= _USED * energies.max()), min(channels, 2))
+        yield (block @ (signs / used)).astype(np.float32)

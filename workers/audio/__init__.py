@@ -1,1 +1,1 @@
-"""The stt, tts and separation workers. The router imports `voices`, so this file imports nothing."""
+"""The stt, tts and separation workers, which run mlx-audio's models."""

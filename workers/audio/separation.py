@@ -1,30 +1,41 @@
 """The source-separation worker, for SAM-Audio."""
 
 import base64
-import io
-import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from aiohttp import web
+import numpy as np
+from pydantic import Field
 
-from workers import payloads
-from workers.audio import decoding, encoding, server, upstream
-from workers.audio.decoding import Recording
-from workers.audio.inference import Inference
-from workers.audio.speaker import to_samples
-from workers.audio.uploads import read_form
+from workers import sound
+from workers.audio import upstream
+from workers.audio.fields import Text
+from workers.audio.recordings import Recording
+from workers.audio.room import Cost
+from workers.audio.runner import Runner
 from workers.contract.protocol import LoadSpec
+from workers.fields import FormFields
 from workers.host import Host
-from workers.text.huggingface import govern_remote_code
+from workers.server import Streamed, WorkerRequest
+from workers.sound import Samples
 
 # Both tracks go back inside one JSON body, which at this length is about 460 MB.
 MAX_AUDIO_SECONDS = 1800
+PIECE_SECONDS, OVERLAP_SECONDS, LEAST_PIECE_SECONDS = 10.0, 3.0, 2.0
 # Decoding the latents in chunks bounds the memory that it takes.
 DECODE_CHUNK_FRAMES = 50
+TRACKS = ("target", "residual")
+# A multiple of three, so that each part's base64 has no padding and the parts can be joined.
+_SENT_BYTES = 3 * 2**18
+
+
+class SeparationFields(FormFields):
+    description: Text = "speech"
+    method: Literal["midpoint", "euler"] = "midpoint"
+    steps: Annotated[int, Field(ge=2, le=128)] = 16
 
 
 def warm(architecture: str | None) -> Iterator[None]:
@@ -33,67 +44,101 @@ def warm(architecture: str | None) -> Iterator[None]:
 
 
 def serve(spec: LoadSpec, host: Host) -> None:
-    inference = Inference(host)
-    model = _load(spec)
-    max_seconds = upstream.max_audio_seconds(spec, MAX_AUDIO_SECONDS)
-    folder = server.scratch_folder(spec)
-
-    async def handle(request: web.Request) -> web.StreamResponse:
-        with decoding.scratch_wav(folder) as path:
-            async with read_form(request, folder) as (fields, upload):
-                description = fields.text("description") or "speech"
-                solver = {
-                    "method": fields.choice("method", ("midpoint", "euler")) or "midpoint",
-                    "step_size": 1 / (fields.integer("steps", 2, 128) or 16),
-                }
-                recording = await decoding.decode(upload, path, model.sample_rate, max_seconds, host.progress)
-            options = {"ode_decode_chunk_size": DECODE_CHUNK_FRAMES, **upstream.model_options(spec), "ode_opt": solver}
-            return await inference.call(partial(_separate, model, recording, description, options))
-
-    server.run([web.post("/v1/audio/separations", handle)], spec, host, inference)
+    runner = Runner(spec, host)
+    runner.serve({"POST /v1/audio/separations": Separator(_load(spec), runner).handle})
 
 
 def _load(spec: LoadSpec) -> Any:
+    from huggingface_hub import constants
     from mlx_audio.sts.models.sam_audio import SAMAudio
 
-    # Given any other model's folder, SAM-Audio would build its largest size and leave the weights random.
-    if not {"audio_codec", "transformer"} <= json.loads((Path(spec.path) / "config.json").read_bytes()).keys():
-        raise ValueError("Separation needs a SAM-Audio model, such as mlx-community/sam-audio-large-fp16.")
-    govern_remote_code(spec.trust_remote_code, {})
+    folder = upstream.prepare(spec)
     with warnings.catch_warnings():
         # Missing or damaged weights are only a warning to it.
-        warnings.filterwarnings("error", "Could not load weights|Weights not found")
-        model = SAMAudio.from_pretrained(spec.path)
-    _load_text_encoder(model.text_encoder)
+        warnings.filterwarnings("error", category=UserWarning, message="Could not load weights|Weights not found")
+        model = SAMAudio.from_pretrained(str(folder))
+    # T5 is a repo of its own. Left alone, it loads during the first request, and calls the hub even when it is cached.
+    try:
+        with upstream.patched(constants, "HF_HUB_OFFLINE", True):
+            model.text_encoder._lazy_load()
+    except (OSError, ImportError, ValueError):
+        model.text_encoder._lazy_load()
     upstream.read_weights(model, spec)
     return model
 
 
-def _load_text_encoder(encoder: Any) -> None:
-    """T5 is a repo of its own. Left alone, it loads during the first request, and calls the hub even when cached."""
-    from huggingface_hub import constants
+class Separator:
+    """Works through a recording in overlapping pieces, and keeps both tracks on disk."""
 
-    configured = constants.HF_HUB_OFFLINE
-    try:
-        constants.HF_HUB_OFFLINE = True
-        encoder._lazy_load()
-    except (OSError, ImportError, ValueError):
-        constants.HF_HUB_OFFLINE = configured
-        encoder._lazy_load()
-    finally:
-        constants.HF_HUB_OFFLINE = configured
+    def __init__(self, model: Any, runner: Runner) -> None:
+        self._model = model
+        self._runner = runner
+        self._options = {"ode_decode_chunk_size": DECODE_CHUNK_FRAMES, **runner.model_options}
+        self._piece_seconds = float(self._options.pop("chunk_seconds", PIECE_SECONDS))
+        self._overlap_seconds = float(self._options.pop("overlap_seconds", OVERLAP_SECONDS))
+        # The codec's first layers work at the audio's own rate, with about ten of their outputs alive at once.
+        codec_bytes_per_second = 10 * model.sample_rate * model.audio_codec.config.encoder_dim * model.dtype.size
+        guess = Cost.from_weights(model)
+        self._cost = Cost(guess.fixed_bytes, guess.bytes_per_second + codec_bytes_per_second, is_guess=True)
 
+    async def handle(self, request: WorkerRequest) -> Streamed:
+        runner, rate = self._runner, self._model.sample_rate
+        max_seconds = runner.own_options.max_audio_seconds or MAX_AUDIO_SECONDS
+        fields, recording = await runner.read_upload(request, SeparationFields, rate, max_seconds)
+        paths = [runner.scratch_wav(request) for _ in TRACKS]
+        await runner.inference.call(partial(self._write, recording, fields, paths), request.rank)
+        return Streamed(_json_body(paths, rate), "application/json")
 
-def _separate(model: Any, recording: Recording, description: str, options: dict[str, Any]) -> web.Response:
-    batch = model.processor(descriptions=[description], audios=[recording.read(0, recording.length)])
-    anchors = {"anchor_ids": batch.anchor_ids, "anchor_alignment": batch.anchor_alignment}
-    result = model.separate_long(batch.audios, batch.descriptions, **anchors, **options)
+    def _write(self, recording: Recording, fields: SeparationFields, paths: list[Path]) -> None:
+        with (
+            paths[0].open("r+b") as target_file,
+            paths[1].open("r+b") as residual_file,
+            sound.wav_writer(target_file, recording.rate) as target,
+            sound.wav_writer(residual_file, recording.rate) as residual,
+        ):
+            for tracks in self._separate(recording, fields):
+                target.writeframesraw(sound.to_pcm(tracks[0]))
+                residual.writeframesraw(sound.to_pcm(tracks[1]))
 
-    def track(audio: Any) -> str:
-        file = io.BytesIO()
+    def _separate(self, recording: Recording, fields: SeparationFields) -> Iterator[Samples]:
+        """Stretches that follow one another, with a row for each track. Each piece fades into the next."""
+        room, rate = self._runner.room, recording.rate
+        start, tail = 0, np.zeros((len(TRACKS), 0), np.float32)
+        while True:
+            wanted = min(self._piece_seconds, (recording.length - start) / rate)
+            # A piece must reach past the tail of the one before.
+            seconds = room.next_piece(self._cost, wanted, max(LEAST_PIECE_SECONDS, 2 * tail.shape[1] / rate))
+            with room.measured(self._cost, seconds):
+                tracks = self._separate_piece(recording.read(start, round(seconds * rate)), fields)
+            fade = (1 - np.cos(np.linspace(0, np.pi, tail.shape[1]))) / 2
+            tracks[:, : len(fade)] = tracks[:, : len(fade)] * fade + tail * (1 - fade)
+            if start + tracks.shape[1] >= recording.length:
+                yield tracks
+                return
+            kept = tracks.shape[1] - round(min(self._overlap_seconds, seconds / 3) * rate)
+            yield tracks[:, :kept]
+            start, tail = start + kept, tracks[:, kept:]
+
+    def _separate_piece(self, samples: Samples, fields: SeparationFields) -> Samples:
+        batch = self._model.processor(descriptions=[fields.description], audios=[samples])
+        result = self._model.separate_long(
+            batch.audios,
+            batch.descriptions,
+            **self._options | {"ode_opt": {"method": fields.method, "step_size": 1 / fields.steps}},
+            anchor_ids=batch.anchor_ids,
+            anchor_alignment=batch.anchor_alignment,
+            chunk_seconds=MAX_AUDIO_SECONDS,  # so that it takes the piece whole
+        )
         # The codec pads its output to a whole number of frames.
-        decoding.write_wav(file, encoding.to_pcm(to_samples(audio)[: recording.length]), recording.rate)
-        return base64.b64encode(file.getbuffer()).decode()
+        return np.stack([upstream.to_samples(getattr(result, name)[0])[: len(samples)] for name in TRACKS])
 
-    tracks = {"target": track(result.target[0]), "residual": track(result.residual[0])}
-    return payloads.json_response({**tracks, "sample_rate": recording.rate})
+
+async def _json_body(paths: list[Path], rate: int) -> AsyncGenerator[bytes, None]:
+    yield b"{"
+    for name, path in zip(TRACKS, paths, strict=True):
+        yield f'"{name}":"'.encode()
+        with path.open("rb") as file:
+            while data := file.read(_SENT_BYTES):
+                yield base64.b64encode(data)
+        yield b'",'
+    yield f'"sample_rate":{rate}}}'.encode()

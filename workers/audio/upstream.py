@@ -3,16 +3,22 @@
 import importlib
 import importlib.util
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
+from workers.contract import speech
 from workers.contract.protocol import LoadSpec
-from workers.errors import ApiError
+from workers.errors import WorkerError
+from workers.folders import plain_folder
 from workers.precision import widen
+from workers.sound import Samples
 from workers.text.huggingface import govern_remote_code
 
 # In steps, the deepest first, because a load can only cut in between two of them.
@@ -61,17 +67,48 @@ def warm(category: str, architecture: str | None) -> Iterator[None]:
         yield from import_each([f"mlx_audio.{category}.models.{name}"])
 
 
-def load(category: str, spec: LoadSpec, lazy: bool = False) -> Any:
+def patch(owner: Any, name: str, replace: Callable[[Any], Any]) -> None:
+    """Swap an attribute for `replace(attribute)`. If it is gone the load fails, rather than go on unpatched."""
+    if not hasattr(owner, name):
+        where = getattr(owner, "__name__", type(owner).__name__)
+        raise LookupError(f"{where} has no `{name}`. Install the versions of its libraries that mlx-swap requires.")
+    setattr(owner, name, replace(getattr(owner, name)))
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name, None)
+    patch(owner, name, lambda _: value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def describe(spec: LoadSpec) -> tuple[Path, dict[str, Any], str]:
+    """A model's folder, config and name, as `workers.contract.speech` takes them."""
+    folder = Path(spec.path)
+    return folder, json.loads((folder / "config.json").read_bytes()), speech.own_name(spec.repo_id, folder)
+
+
+def prepare(spec: LoadSpec) -> Path:
+    """Check what the router has checked, since files may have changed. Returns the folder to give to mlx-audio."""
+    # The options were checked against the same code, and reading it again would slow the load.
+    if cause := speech.why_not(spec.kind, *describe(spec), options={}):
+        raise ValueError(cause)
+    # Many models pass `trust_remote_code=True` to transformers, whatever their caller wants.
+    govern_remote_code(spec.trust_remote_code, {})
+    return plain_folder(spec.path, spec)
+
+
+def load(spec: LoadSpec, lazy: bool = False) -> Any:
     """With `lazy`, the weights are read after the model's post-load hook, not before it."""
     from mlx_audio.utils import get_model_name_parts
 
-    # Many models pass `trust_remote_code=True` to transformers, whatever their caller wants.
-    govern_remote_code(spec.trust_remote_code, {})
-    folder = Path(spec.path)
     # Some architectures are known only by their repo's name, which a snapshot's path doesn't reliably give.
-    name_parts = get_model_name_parts(spec.repo_id or folder.name)
-    utils = importlib.import_module(f"mlx_audio.{category}.utils")
-    model = utils.load_model(folder, lazy=lazy, model_name_parts=name_parts)
+    name_parts = get_model_name_parts(speech.own_name(spec.repo_id, Path(spec.path)))
+    utils = importlib.import_module(f"mlx_audio.{spec.kind}.utils")
+    model = utils.load_model(prepare(spec), lazy=lazy, model_name_parts=name_parts)
     read_weights(model, spec)
     return model
 
@@ -85,14 +122,6 @@ def read_weights(model: Any, spec: LoadSpec) -> None:
 def family(model: Any) -> str:
     """The name of the model's package in mlx-audio, such as `whisper`."""
     return type(model).__module__.partition(".models.")[2].partition(".")[0]
-
-
-def model_options(spec: LoadSpec) -> dict[str, Any]:
-    return {name: value for name, value in spec.options.items() if name != "max_audio_seconds"}
-
-
-def max_audio_seconds(spec: LoadSpec, default: float) -> float:
-    return float(spec.options.get("max_audio_seconds", default))
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -118,8 +147,25 @@ def generate(model: Any, subject: Any, arguments: Mapping[str, Any], stream: boo
             raise
         if not stream:
             # This is how models reject a voice, a language or a missing reference.
-            raise ApiError(f"The model refused the request: {str(error)[:1000]}", "refused_by_model") from error
+            raise WorkerError(f"The model refused the request: {str(error)[:1000]}", "refused_by_model") from error
     else:
         return
     # Several models have a `stream` parameter only to refuse it.
     yield from generate(model, subject, arguments, stream=False)
+
+
+def stopped_short(limit: int, piece: str, advice: str) -> WorkerError:
+    message = f"The model stopped at its limit of {limit:,} tokens before the end of {piece}. {advice}"
+    return WorkerError(message, "output_limit_reached", 422)
+
+
+def to_samples(audio: Any) -> Samples:
+    """Mono float32, from an array of any float type and layout."""
+    # NumPy has no bfloat16.
+    wide = mx.array(audio).astype(mx.float32)
+    # Left to NumPy, the evaluation would hold the GIL.
+    mx.eval(wide)
+    samples = np.atleast_1d(np.array(wide).squeeze())
+    if samples.ndim > 1 and samples.size:
+        samples = samples.mean(axis=int(np.argmin(samples.shape)))
+    return samples.reshape(-1)

@@ -21,6 +21,7 @@ KOKORO_LANGUAGES = {
     "j": "ja",
     "z": "zh",
 }
+_WHISPER_ENGLISH_ONLY_TOKENS = 51864
 _WHISPER_TOKENS_BESIDE_LANGUAGES = 51766
 _TAG = re.compile(r"[a-z]{2,3}(-[A-Za-z]{2,4})?")
 
@@ -34,10 +35,16 @@ def languages(kind: str, folder: Path, config: dict[str, Any], name: str) -> lis
     """Tags such as `de` or `en-GB`. Empty if neither the config, the voices nor the model card names any."""
     family = speech.family(kind, config, name)
     if family == "whisper" and isinstance(size := speech.whisper_vocabulary_size(config), int):
-        return list(language_names())[: max(size - _WHISPER_TOKENS_BESIDE_LANGUAGES, 1)]
+        return whisper_languages(size)
     if family == "kokoro":
         return sorted(set(filter(None, map(voice_language, list_voices(folder)))))
     return _tags(_configured(config)) or _tags(_in_model_card(folder / "README.md"))
+
+
+def whisper_languages(vocabulary_size: int) -> list[str]:
+    if vocabulary_size <= _WHISPER_ENGLISH_ONLY_TOKENS:
+        return ["en"]
+    return list(language_names())[: vocabulary_size - _WHISPER_TOKENS_BESIDE_LANGUAGES]
 
 
 def voice_language(voice: str) -> str | None:

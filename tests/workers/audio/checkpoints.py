@@ -1,12 +1,23 @@
 """Tiny checkpoints with generated weights, for architectures whose real weights the tests can't download."""
 
+import dataclasses
 import json
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from tokenizers import Tokenizer, decoders, models
 
 KOKORO_VOICES = ["af_alloy", "af_heart", "bm_george", "ef_dora"]
 TEXT_ENCODER = "google-t5/t5-small"
+
+_TINY_DECODER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+}
 
 
 def _save(folder, config, weights):
@@ -35,14 +46,127 @@ def tiny_nemotron(folder):
     return _save(folder, config, {**weights, output_bias: mx.array([0.0, 1000.0, 0.0])})
 
 
+def _save_tokenizer(folder, tokens, **settings):
+    """Each of `tokens` is found wherever it is in a text. The first stands for anything else, and the second ends."""
+    tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token=tokens[0]))
+    tokenizer.add_tokens(tokens[1:])
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "unk_token": tokens[0], "eos_token": tokens[1]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _reciting(model, chain):
+    """Weights with which each token of `chain` leads to the next, whatever came before it."""
+    weights = dict(tree_flatten(model.parameters()))
+    for name, value in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weights[name] = mx.zeros_like(value)
+        elif name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            # Neighbours overlap and each row is longer than the last, so this works with a tied head too.
+            weights[name] = mx.zeros_like(value)
+            for step, token in enumerate(chain):
+                weights[name][token, step : step + 2] = 10 * 3**step
+    return weights
+
+
+def tiny_qwen3_asr(folder):
+    """Hears "one two" in anything."""
+    from mlx_audio.stt.models.qwen3_asr import Model, ModelConfig
+
+    tokens = [
+        "<unk>",
+        "<|im_end|>",
+        "<|audio_pad|>",
+        "assistant\n",
+        "language ",
+        "English",
+        "<asr_text>",
+        "one",
+        " two",
+    ]
+    encoder = {"encoder_layers": 1, "d_model": 16, "encoder_ffn_dim": 16, "encoder_attention_heads": 2}
+    config = {
+        "model_type": "qwen3_asr",
+        "audio_config": {**encoder, "downsample_hidden_size": 4, "output_dim": 16},
+        "text_config": {**_TINY_DECODER, "vocab_size": len(tokens)},
+        "audio_token_id": 2,
+        "support_languages": ["English", "German"],
+    }
+    _save(folder, config, _reciting(Model(ModelConfig.from_dict(config)), [3, 4, 5, 6, 7, 8, 1]))
+    _save_tokenizer(folder, tokens)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"feature_size": 128}))
+    return folder
+
+
+def tiny_glm_asr(folder):
+    """Hears "one two" in anything."""
+    from mlx_audio.stt.models.glmasr import Model, ModelConfig
+
+    tokens = ["<unk>", "<|end|>", "<|assistant|>\n", "one", " two"]
+    config = {
+        "model_type": "glmasr",
+        "whisper_config": {"d_model": 16, "encoder_attention_heads": 2, "encoder_ffn_dim": 16, "encoder_layers": 1},
+        "lm_config": {**_TINY_DECODER, "vocab_size": len(tokens), "rope_dim": 8, "eos_token_id": [1]},
+    }
+    _save(folder, config, _reciting(Model(ModelConfig.from_dict({**config})), [2, 3, 4, 1]))
+    _save_tokenizer(folder, tokens)
+    return folder
+
+
+def echoing_granite_speech(folder):
+    """Fails on every request, with the instruction that the model was about to get as the message."""
+    config = {
+        "model_type": "granite_speech",
+        "encoder_config": {"num_layers": 2, "hidden_dim": 16, "num_heads": 2, "dim_head": 8},
+        "projector_config": {**_TINY_DECODER, "encoder_hidden_size": 16},
+        "text_config": {**_TINY_DECODER, "vocab_size": 2},
+    }
+    _save(folder, config, {"unused": mx.zeros(1)})
+    template = "{{ raise_exception('<' + messages[-1].content.replace('<|audio|>', '') + '>') }}"
+    _save_tokenizer(folder, ["<unk>", "<|end|>"], chat_template=template)
+    return folder
+
+
+def tiny_orpheus(folder, hub_cache):
+    """Gives one frame of noise for each text. Its codec goes in `hub_cache`, where mlx-audio will look for it."""
+    from mlx_audio.codec.models.snac import SNAC
+    from mlx_audio.lm.models.llama import Model, ModelArgs
+
+    rates = {"encoder_rates": [2, 4, 8, 8], "decoder_rates": [8, 8, 4, 2], "vq_strides": [4, 2, 1]}
+    codec = {"sampling_rate": 24_000, "encoder_dim": 2, "decoder_dim": 32, "attn_window_size": None, **rates}
+    repo, commit = hub_cache / "models--mlx-community--snac_24khz", "0" * 40
+    _save(repo / "snapshots" / commit, codec, dict(tree_flatten(SNAC(**codec).parameters())))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    config = {**_TINY_DECODER, "model_type": "llama", "vocab_size": 156_940, "rms_norm_eps": 1e-6}
+    # The prompt's last token, the start of the audio, one frame of seven codes, and the end of the audio.
+    chain = [128_260, 128_257, *range(128_266, 156_938, 4096), 128_258]
+    _save(folder, {**config, "tokenizer_name": str(folder)}, _reciting(Model(ModelArgs.from_dict(config)), chain))
+    _save_tokenizer(folder, ["<unk>", "<|end|>"])
+    return folder
+
+
+def whisper_conversion(source, folder):
+    """whisper-tiny as mlx-community lays it out: OpenAI's names, one archive of weights, and no processor."""
+    from mlx_audio.stt.models.whisper.whisper import Model, ModelDimensions
+
+    shape = ModelDimensions.from_dict(json.loads((source / "config.json").read_bytes()))
+    weights = Model(shape).sanitize(mx.load(str(source / "model.safetensors")))
+    heads = json.loads((source / "generation_config.json").read_bytes())["alignment_heads"]
+    folder.mkdir(parents=True)
+    mx.savez(str(folder / "weights.npz"), alignment_heads=mx.array(heads), **weights)
+    (folder / "config.json").write_text(json.dumps({**dataclasses.asdict(shape), "model_type": "whisper"}))
+    return folder
+
+
 def qwen3_asr_with_repo_code(folder, marker):
     """A model that mlx-audio loads with `trust_remote_code=True`. Its repo's code creates `marker`."""
-    layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
     config = {
         # Unknown to transformers, which then has no tokenizer of its own. mlx-audio goes by the folder's name.
         "model_type": "custom",
         "audio_config": {"encoder_layers": 1, "d_model": 16, "encoder_ffn_dim": 16, "downsample_hidden_size": 4},
-        "text_config": {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, **layers},
+        "text_config": {**_TINY_DECODER, "vocab_size": 8},
     }
     _save(folder, config, {"unused": mx.zeros(1)})
     (folder / "preprocessor_config.json").write_text("{}")

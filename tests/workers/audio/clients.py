@@ -89,10 +89,10 @@ def silence(seconds, rate=RATE):
     return bytes(2 * int(seconds * rate))
 
 
-def wav(pcm, rate=RATE):
+def wav(pcm, rate=RATE, channels=1):
     file = io.BytesIO()
     with wave.open(file, "wb") as output:
-        output.setparams((1, 2, rate, 0, "NONE", ""))
+        output.setparams((channels, 2, rate, 0, "NONE", ""))
         output.writeframes(pcm)
     return file.getvalue()
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.audio import tiny_soprano
 from tests.support.models import WHISPER, snapshot
-from tests.workers.audio.checkpoints import tiny_nemotron
+from tests.workers.audio.checkpoints import tiny_nemotron, tiny_orpheus
 from tests.workers.audio.clients import serving
 
 
@@ -32,3 +32,10 @@ def soprano_folder(tmp_path_factory):
 def soprano(soprano_folder):
     with serving("tts", soprano_folder) as served:
         yield served
+
+
+@pytest.fixture(scope="session")
+def orpheus_files(tmp_path_factory):
+    """Its folder, and the environment in which it finds its codec."""
+    cache = tmp_path_factory.mktemp("cache")
+    return tiny_orpheus(tmp_path_factory.mktemp("model"), cache), {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}

@@ -7,6 +7,8 @@ import pytest
 from tests.workers.audio.checkpoints import tiny_kokoro
 from tests.workers.audio.clients import error_of, serving
 
+pytestmark = pytest.mark.slow
+
 needs_extra = pytest.mark.skipif(not find_spec("phonemizer"), reason="needs the kokoro extra")
 
 
@@ -35,7 +37,7 @@ def length(served, **fields):
 
 
 def test_without_the_extra_the_error_is_the_install_step(folder, tmp_path):
-    step = r"pip install 'mlx-swap\[kokoro\]'"
+    step = "Kokoro needs a phonemizer. Install it with: .* install "
     with pytest.raises(RuntimeError, match=step), serving("tts", folder, env=without("phonemizer", tmp_path)):
         pass
 
@@ -86,7 +88,7 @@ def test_espeak_stands_in_where_misaki_cannot_be_installed(folder, tmp_path):
 @pytest.mark.skipif(not find_spec("misaki"), reason="needs misaki, from the kokoro extra")
 def test_english_gets_punctuation_amounts_and_words_with_two_readings_right():
     # In a process of its own, which ends as a worker does, without exit hooks.
-    code = "import os; from workers.audio.phonemes import *; print(phonemizer_for('a')(input())); os._exit(0)"
+    code = "import os; from workers.audio.tts.phonemes import *; print(phonemizer_for('a')(input())); os._exit(0)"
     text = 'I paid $5 to record a "record", twice.'
     sounds = subprocess.check_output([sys.executable, "-uXutf8", "-c", code], input=text, encoding="utf-8").strip()
     assert sounds == "ˌI pˈAd fˈIv dˈɑləɹz tə ɹəkˈɔɹd ɐ “ɹˈɛkəɹd”, twˈIs."  # noqa: RUF001

@@ -13,6 +13,8 @@ from tests.support.worker import DirectWorker
 from tests.workers.audio.checkpoints import qwen3_asr_with_repo_code
 from tests.workers.audio.clients import clip_pcm, connect, error_of, serving, wait_until, wav
 
+pytestmark = pytest.mark.slow
+
 # Each would take far longer than any wait in these tests.
 LONG_TEXT = "a\n" * 50_000
 LONG_AUDIO = wav(clip_pcm() * 1000)
@@ -113,10 +115,3 @@ def test_a_repos_code_runs_only_if_the_registry_trusts_it(tmp_path):
     assert not marker.exists()
     with serving("stt", folder, env, trust_remote_code=True, float32=True):
         assert marker.exists()
-
-
-def test_a_whisper_checkpoint_without_a_tokenizer_fails_at_the_load(tmp_path):
-    for name in ("config.json", "model.safetensors"):
-        (tmp_path / name).symlink_to(snapshot(WHISPER) / name)
-    with pytest.raises(RuntimeError, match="no usable tokenizer"), serving("stt", tmp_path):
-        pass

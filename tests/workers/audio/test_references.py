@@ -10,6 +10,9 @@ import pytest
 from tests.support.audio import CLIP
 from tests.workers.audio.clients import error_of, serving, wait_until
 
+pytestmark = pytest.mark.slow
+
+WORDS = {"ref_text": "The weather is nice."}
 both_fields = pytest.mark.parametrize("field", ["ref_audio", "voice"])
 
 
@@ -25,8 +28,8 @@ def allowed(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def guarded(soprano_folder, allowed):
-    with serving("tts", soprano_folder, allow_paths=[str(allowed)]) as served:
+def guarded(orpheus_files, allowed):
+    with serving("tts", *orpheus_files, options=WORDS, allow_paths=[str(allowed)]) as served:
         yield served
 
 
@@ -68,9 +71,9 @@ def test_an_allowed_path_must_lead_to_real_audio(guarded, allowed, field, name):
     assert error_of(guarded.speak(**{field: f"{allowed}/{name}"}), 400)
 
 
-def test_a_data_url_needs_no_permission(guarded):
-    url = "data:audio/wav;base64," + base64.b64encode(CLIP.read_bytes()).decode()
-    assert guarded.speak(ref_audio=url, ref_text="The weather is nice.").status_code == 200
+def test_a_data_url_needs_no_permission_and_may_be_broken_into_lines(guarded):
+    url = "data:audio/wav;base64," + base64.encodebytes(CLIP.read_bytes()).decode()
+    assert guarded.speak(ref_audio=url).status_code == 200
     assert "base64" in error_of(guarded.speak(ref_audio="data:audio/wav;base64,!"), 400)
 
 
@@ -81,10 +84,11 @@ def test_a_url_is_not_fetched_by_default(guarded, site, field):
     assert asked == []
 
 
-def test_allow_remote_media_lets_http_urls_be_fetched_and_no_others(soprano_folder, allowed, site):
+def test_allow_remote_media_lets_http_urls_be_fetched_and_no_others(orpheus_files, allowed, site):
     address, asked = site
-    with serving("tts", soprano_folder, allow_paths=[], allow_remote_media=True) as served:
+    with serving("tts", *orpheus_files, options=WORDS, allow_paths=[], allow_remote_media=True) as served:
         assert served.speak(ref_audio=f"{address}/voice.wav").status_code == 200
         assert asked == ["/voice.wav"]
         assert "404" in error_of(served.speak(ref_audio=f"{address}/absent.wav"), 400)
-        assert "Only http" in error_of(served.speak(ref_audio=f"file://{allowed}/voice.wav"), 400)
+        assert "Only http" in error_of(served.speak(ref_audio=f"{address.replace('http', 'ftp')}/voice.wav"), 400)
+        assert "allow_paths" in error_of(served.speak(ref_audio=f"file://{allowed}/voice.wav"), 403)

@@ -9,6 +9,8 @@ from tests.support.models import snapshot
 from tests.workers.audio.checkpoints import TEXT_ENCODER, tiny_sam_audio
 from tests.workers.audio.clients import clip_pcm, error_of, serving, wav
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -9,6 +9,8 @@ from tests.support.audio import CLIP_WORDS, words
 from tests.workers.audio.clients import clip_pcm, receive_until, silence
 from workers.contract.protocol import MODEL_HEADER, SOCKET_BUSY, SOCKET_IDLE
 
+pytestmark = pytest.mark.slow
+
 CAPTIONS = "/v1/audio/transcriptions/realtime"
 
 
@@ -93,7 +95,7 @@ def test_bad_caption_settings_are_reported_and_close_the_socket(nemotron):
             socket.recv(timeout=60)
 
 
-def test_a_committed_turn_is_transcribed(whisper):
+def test_a_committed_utterance_is_transcribed(whisper):
     with whisper.socket("/v1/realtime?model=x", additional_headers={MODEL_HEADER: "my%20alias"}) as socket:
         assert json.loads(socket.recv())["session"]["model"] == "my alias"
         append(socket, clip_pcm(24_000))
@@ -104,7 +106,7 @@ def test_a_committed_turn_is_transcribed(whisper):
     assert (completed.item_id, words(completed.transcript)) == (events[0]["item"]["id"], CLIP_WORDS)
 
 
-def test_server_vad_finds_each_turn(whisper):
+def test_server_vad_finds_each_utterance(whisper):
     with whisper.socket("/v1/realtime") as socket:
         socket.recv()
         updated = update(socket, format={"type": "audio/pcm", "rate": 16_000}, turn_detection={"type": "server_vad"})
@@ -149,7 +151,7 @@ def test_a_live_model_sends_text_before_the_commit(nemotron):
     assert len(events[-1]["transcript"].split()) == pytest.approx(len(clip_pcm()) / 32_000 / 0.08, abs=3)
 
 
-def test_a_turn_that_the_model_fails_is_reported_and_released(nemotron):
+def test_an_utterance_that_the_model_fails_is_reported_and_released(nemotron):
     with nemotron.socket("/v1/realtime?language=xx") as socket:
         socket.recv()
         append(socket, silence(0.5))

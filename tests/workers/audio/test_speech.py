@@ -7,9 +7,9 @@ import av
 import numpy as np
 import pytest
 
-from tests.support.audio import SOPRANO_RATE, SOPRANO_SAMPLES_PER_LINE
+from tests.support.audio import CLIP, SOPRANO_RATE, SOPRANO_SAMPLES_PER_LINE
 from tests.workers.audio.clients import decoded, error_of
-from workers.audio.encoding import FORMATS, encode
+from workers.audio.tts.encoding import FORMATS, encode
 
 LINES = "One.\nTwo.\nThree."
 SAMPLES = 3 * SOPRANO_SAMPLES_PER_LINE
@@ -58,33 +58,44 @@ def test_speed_works_on_a_model_that_ignores_it(soprano, speed):
 
 def test_speed_keeps_the_pitch():
     tone = np.sin(np.arange(48_000) * 2 * np.pi * 440 / 24_000).astype(np.float32)
-    samples = np.frombuffer(b"".join(encode([tone], 24_000, "pcm", speed=2, whole=False)), "<i2")
+    samples = np.frombuffer(b"".join(encode([tone], 24_000, "pcm", speed=2)), "<i2")
     assert np.abs(np.fft.rfft(samples)).argmax() * 24_000 / len(samples) == pytest.approx(440, abs=3)
 
 
 @pytest.mark.parametrize("shape", FORMATS)
 def test_most_of_a_piece_is_sent_before_the_next_is_made(shape):
     pieces = iter([np.random.default_rng(0).uniform(-0.5, 0.5, 25_000).astype(np.float32)] * 2)
-    chunks = encode(pieces, 25_000, shape, speed=1, whole=False)
+    chunks = encode(pieces, 25_000, shape, speed=1)
     first = next(chunks)
     assert len(list(pieces)) == 1
     assert len(first) > 2 * sum(map(len, chunks))
 
 
-def test_server_sent_events_carry_the_same_audio(soprano):
+def test_server_sent_events_carry_the_same_audio_and_end_with_the_usage(soprano):
     response = speak(soprano, response_format="wav", stream_format="sse")
     assert response.response.headers["Content-Type"] == "text/event-stream"
     *deltas, done = [json.loads(event.removeprefix("data: ")) for event in response.text.split("\n\n") if event]
     assert [event["type"] for event in [*deltas, done]] == ["speech.audio.delta"] * 3 + ["speech.audio.done"]
+    frames = round(SAMPLES / SOPRANO_RATE * 50)
+    assert done["usage"] == {"input_tokens": len(LINES), "output_tokens": frames, "total_tokens": len(LINES) + frames}
     assert (
         b"".join(base64.b64decode(event["audio"]) for event in deltas) == speak(soprano, response_format="wav").content
     )
 
 
-def test_mlx_audios_own_fields_reach_the_model(soprano):
+def test_mlx_audios_own_fields_are_taken(soprano):
     fields = {"instruct": "calm", "gender": "male", "pitch": 1, "lang_code": "a", "top_k": 40, "verbose": False}
-    response = soprano.speak(response_format="wav", max_tokens=4, temperature=0, streaming_interval=2.0, **fields)
-    assert len(decoded(response.content, SOPRANO_RATE)) == SOPRANO_SAMPLES_PER_LINE // 2
+    response = soprano.speak(response_format="wav", max_tokens=20, temperature=0, streaming_interval=2.0, **fields)
+    assert len(decoded(response.content, SOPRANO_RATE)) == SOPRANO_SAMPLES_PER_LINE
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_model_that_stops_at_its_limit_says_so(soprano, stream):
+    assert "limit of 4 tokens" in error_of(soprano.speak(max_tokens=4, stream=stream), 422)
+
+
+def test_a_model_that_cannot_clone_a_voice_says_so(soprano):
+    assert "can't clone" in error_of(soprano.speak(ref_audio=str(CLIP)), 400)
 
 
 def test_null_and_empty_fields_count_as_absent(soprano):

@@ -7,6 +7,8 @@ import pytest
 from tests.support.audio import CLIP
 from tests.workers.audio.clients import clip_pcm, error_of, silence, transcoded, wait_until, wav
 
+pytestmark = pytest.mark.slow
+
 MP3 = ("mp3", "libmp3lame")
 
 
@@ -117,7 +119,3 @@ def test_a_large_upload_is_not_held_in_memory(nemotron):
     assert nemotron.http.post("/v1/audio/transcriptions", content=body(), headers=headers).status_code == 200
     assert peak_bytes - before_bytes < 32 * 2**20
     wait_until(lambda: not nemotron.leftovers())
-
-
-def test_an_unknown_route_gets_an_error_in_openais_shape(nemotron):
-    assert "/v1/audio/speech" in error_of(nemotron.speak(), 404)

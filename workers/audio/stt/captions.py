@@ -4,24 +4,44 @@ from contextlib import aclosing, suppress
 
 from aiohttp import web
 
-from workers.audio import sockets, transcript
-from workers.audio.decoding import MAX_RATE
-from workers.audio.fields import Fields
-from workers.audio.sockets import Socket, Transcriber
-from workers.audio.transcript import Ask
-from workers.audio.turns import BYTES_PER_MS, RATE, Microphone, Started, Stopped, TurnDetector, TurnRules
-from workers.errors import ApiError
+from workers.audio.fields import Name, Rate, Text
+from workers.audio.stt import sockets, transcript
+from workers.audio.stt.recognizer import Recognizer
+from workers.audio.stt.sockets import ClientSocket
+from workers.audio.stt.transcript import Ask
+from workers.audio.stt.utterances import (
+    BYTES_PER_MS,
+    RATE,
+    Microphone,
+    PauseRules,
+    SpeechStarted,
+    SpeechStopped,
+    UtteranceDetector,
+)
+from workers.errors import WorkerError
+from workers.fields import FormFields
+from workers.payloads import parse_object
+from workers.server import WorkerRequest
 
 PARTIAL_AFTER_MS = 1500
 # This protocol's clients show captions, and expect one every few seconds however long somebody talks.
-RULES = TurnRules(threshold=0.75, soft_limit_ms=5_000, hard_limit_ms=15_000)
+RULES = PauseRules(threshold=0.75, soft_limit_ms=5_000, hard_limit_ms=15_000)
 
 
-async def handle(transcriber: Transcriber, request: web.Request) -> web.StreamResponse:
+class CaptionFields(FormFields):
+    sample_rate: Rate = RATE
+    streaming: bool = True
+    language: Name | None = None
+    prompt: Text | None = None
+
+
+async def handle(recognizer: Recognizer, request: WorkerRequest) -> web.StreamResponse:
     async with sockets.accept(request) as socket:
         try:
-            session = _Session(transcriber, socket, Fields.from_json(await socket.receive() or ""))
-        except ApiError as error:
+            session = _CaptionSession(
+                recognizer, socket, CaptionFields.read(parse_object(await socket.receive() or ""))
+            )
+        except WorkerError as error:
             await _report(socket, error)
             raise
         await socket.send({"status": "ready", "message": "Ready to transcribe"})
@@ -29,19 +49,19 @@ async def handle(transcriber: Transcriber, request: web.Request) -> web.StreamRe
     return socket.response
 
 
-async def _report(socket: Socket, error: ApiError) -> None:
+async def _report(socket: ClientSocket, error: WorkerError) -> None:
     await socket.send({"status": "error", "error": str(error)})
 
 
-class _Session:
-    def __init__(self, transcriber: Transcriber, socket: Socket, settings: Fields) -> None:
-        self._transcriber = transcriber
+class _CaptionSession:
+    def __init__(self, recognizer: Recognizer, socket: ClientSocket, settings: CaptionFields) -> None:
+        self._recognizer = recognizer
         self._socket = socket
-        self._microphone = Microphone(settings.integer("sample_rate", 8000, MAX_RATE) or RATE)
-        stream = settings.flag("streaming") is not False and transcriber.recognizer.streams
-        ask = Ask(language=settings.text("language", 100), prompt=settings.text("prompt"), stream=stream)
-        self._ask = transcriber.recognizer.check(ask)
-        self._detector = TurnDetector(RULES)
+        self._microphone = Microphone(settings.sample_rate)
+        stream = settings.streaming and recognizer.streams
+        ask = Ask(language=settings.language, prompt=settings.prompt, stream=stream)
+        self._ask = recognizer.check(ask)
+        self._detector = UtteranceDetector(RULES)
         self._audio = bytearray()
         self._partial_sent = False
 
@@ -51,16 +71,16 @@ class _Session:
             if isinstance(message, bytes):
                 await self._hear(message)
             elif message is None or _is_stop(message):
-                self._detector.end_turn()
+                self._detector.end_utterance()
                 await self._finish()
                 if message is not None:
                     return
 
     async def _hear(self, data: bytes) -> None:
         for item in self._detector.push(self._microphone.convert(data)):
-            if isinstance(item, Started):
+            if isinstance(item, SpeechStarted):
                 await self._socket.set_busy(True)
-            elif isinstance(item, Stopped):
+            elif isinstance(item, SpeechStopped):
                 await self._finish()
             else:
                 self._audio += item
@@ -78,12 +98,13 @@ class _Session:
     async def _answer(self, partial: bool) -> None:
         pieces = []
         try:
-            async with aclosing(self._transcriber.transcribe(bytes(self._audio), self._ask)) as results:
+            results = sockets.transcribe(self._recognizer, bytes(self._audio), self._ask, self._socket.rank)
+            async with aclosing(results):
                 async for piece in results:
                     pieces.append(piece)
                     if self._ask.stream and piece.text:
                         await self._socket.send({"type": "delta", "delta": piece.text})
-        except ApiError as error:
+        except WorkerError as error:
             await _report(self._socket, error)
             return
         whole = transcript.join(pieces)
@@ -99,6 +120,6 @@ class _Session:
 
 
 def _is_stop(message: str) -> bool:
-    with suppress(ApiError):
-        return bool(Fields.from_json(message).get("action") == "stop")
+    with suppress(WorkerError):
+        return bool(parse_object(message).get("action") == "stop")
     return False

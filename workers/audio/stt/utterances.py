@@ -8,8 +8,6 @@ import av
 import numpy as np
 import webrtcvad
 
-from workers.audio.decoding import Resampler
-
 RATE = 16_000
 BYTES_PER_MS = RATE * 2 // 1000
 FRAME_MS = 30
@@ -22,7 +20,7 @@ class Microphone:
 
     def __init__(self, rate: int) -> None:
         self.rate = rate
-        self._resampler = Resampler(RATE)
+        self._resampler = av.AudioResampler("s16", "mono", RATE)
         self._odd_byte = b""
 
     def convert(self, data: bytes) -> bytes:
@@ -33,30 +31,30 @@ class Microphone:
             return b""
         frame = av.AudioFrame.from_ndarray(np.frombuffer(data, "<i2", count)[None], "s16", "mono")
         frame.sample_rate = self.rate
-        return self._resampler.convert(frame)
+        return b"".join(converted.to_ndarray().tobytes() for converted in self._resampler.resample(frame))
 
 
 @dataclass(frozen=True)
-class TurnRules:
+class PauseRules:
     threshold: float = 0.5
     prefix_padding_ms: int = 300
     silence_duration_ms: int = 500
-    soft_limit_ms: int = 30_000  # past this, any pause ends the turn
+    soft_limit_ms: int = 30_000  # past this, any pause ends the utterance
     hard_limit_ms: int = 60_000
 
 
 @dataclass(frozen=True)
-class Started:
+class SpeechStarted:
     at_ms: int
 
 
 @dataclass(frozen=True)
-class Stopped:
+class SpeechStopped:
     at_ms: int
 
 
-class TurnDetector:
-    def __init__(self, rules: TurnRules, position_ms: int = 0) -> None:
+class UtteranceDetector:
+    def __init__(self, rules: PauseRules, position_ms: int = 0) -> None:
         self.rules = rules
         self.position_ms = position_ms
         self._vad = webrtcvad.Vad(min(3, int(rules.threshold * 4)))
@@ -66,19 +64,19 @@ class TurnDetector:
         self._voiced_frames = 0
         self._silent_ms = 0
 
-    def push(self, pcm: bytes) -> Iterator[Started | bytes | Stopped]:
-        """Each turn comes out as Started, its audio, and Stopped. The silence between turns is dropped."""
+    def push(self, pcm: bytes) -> Iterator[SpeechStarted | bytes | SpeechStopped]:
+        """Each utterance comes out as SpeechStarted, its audio, and SpeechStopped. The silence between is dropped."""
         data, size = self._unread + pcm, FRAME_MS * BYTES_PER_MS
         whole = len(data) - len(data) % size
         self._unread = data[whole:]
         for offset in range(0, whole, size):
             yield from self._step(data[offset : offset + size])
 
-    def end_turn(self) -> Stopped:
+    def end_utterance(self) -> SpeechStopped:
         self._started_ms, self._voiced_frames = None, 0
-        return Stopped(self.position_ms)
+        return SpeechStopped(self.position_ms)
 
-    def _step(self, frame: bytes) -> Iterator[Started | bytes | Stopped]:
+    def _step(self, frame: bytes) -> Iterator[SpeechStarted | bytes | SpeechStopped]:
         voiced = self._vad.is_speech(frame, RATE)
         self.position_ms += FRAME_MS
         self._voiced_frames = self._voiced_frames + 1 if voiced else 0
@@ -87,7 +85,7 @@ class TurnDetector:
             self._lead_in.append(frame)
             if self._voiced_frames >= ONSET_FRAMES:
                 self._started_ms = self.position_ms - len(self._lead_in) * FRAME_MS
-                yield Started(self._started_ms)
+                yield SpeechStarted(self._started_ms)
                 yield b"".join(self._lead_in)
                 self._lead_in.clear()
             return
@@ -95,4 +93,4 @@ class TurnDetector:
         length_ms = self.position_ms - self._started_ms
         paused = self._silent_ms >= self.rules.silence_duration_ms or length_ms >= self.rules.soft_limit_ms
         if (paused and not voiced) or length_ms >= self.rules.hard_limit_ms:
-            yield self.end_turn()
+            yield self.end_utterance()

@@ -54,8 +54,22 @@ def join(pieces: Iterable[Transcript]) -> Transcript:
         text="".join(piece.text for piece in pieces).strip(),
         language=next((piece.language for piece in pieces if piece.language), None),
         segments=[segment for piece in pieces for segment in piece.segments],
-        native=pieces[0].native if len(pieces) == 1 else {},
+        native=_joined([piece.native for piece in pieces]),
     )
+
+
+def _joined(results: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """Of several results, only the lists and the counts of tokens can be put together."""
+    if len(results) == 1:
+        return results[0]
+    joined: dict[str, Any] = {}
+    for result in results:
+        for name, value in result.items():
+            if isinstance(value, list):
+                joined.setdefault(name, []).extend(value)
+            elif isinstance(value, int) and name.endswith("_tokens"):
+                joined[name] = joined.get(name, 0) + value
+    return joined
 
 
 def timed(transcript: Transcript, seconds: float) -> Transcript:

@@ -10,8 +10,10 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from workers.contract.kinds import EXTRA_MODULES, install_step
-from workers.errors import ApiError
+from workers.audio.upstream import patched
+from workers.contract.installing import install_packages
+from workers.contract.kinds import EXTRA_MODULES
+from workers.errors import WorkerError
 
 TAGGER = "en_core_web_sm"
 
@@ -48,11 +50,6 @@ _BEFORE_A_VERB = {"to", "i", "we", "you", "they", "will", "would", "can", "could
 _phonemizers: dict[str, Callable[[str], str]] = {}
 
 
-def check_installed() -> None:
-    if not all(map(importlib.util.find_spec, EXTRA_MODULES["kokoro"])):
-        raise ImportError(f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}")
-
-
 def imports() -> list[str]:
     """The installed modules that the first English request would import."""
     modules = [name for name in EXTRA_MODULES["kokoro"] if importlib.util.find_spec(name)]
@@ -62,7 +59,7 @@ def imports() -> list[str]:
 def phonemizer_for(language: str) -> Callable[[str], str]:
     letter = _LETTERS.get(language.lower(), language.lower())
     if letter not in LANGUAGES:
-        raise ApiError(f"Kokoro has no `lang_code` {language[:50]!r}. Use one of: {', '.join(LANGUAGES)}.")
+        raise WorkerError(f"Kokoro has no `lang_code` {language[:50]!r}. Use one of: {', '.join(LANGUAGES)}.")
     if letter not in _phonemizers:
         # phonemizer loads a temporary copy of eSpeak's library, and deletes it in an exit hook that workers skip.
         previous = tempfile.tempdir
@@ -84,8 +81,8 @@ def _phonemizer(letter: str) -> Callable[[str], str]:
         try:
             g2p = getattr(importlib.import_module(f"misaki.{name}"), f"{name.upper()}G2P")()
         except ImportError:
-            message = f"This language needs more of misaki. Install it with: pip install 'misaki[{name}]'"
-            raise ApiError(message, "missing_dependency") from None
+            message = f"This language needs more of misaki. Install it with: {install_packages(f'misaki[{name}]')}"
+            raise WorkerError(message, "missing_dependency") from None
     elif not _has_misaki():
         return _espeak(name)
     elif letter in "ab":
@@ -111,12 +108,13 @@ def _english(british: bool) -> Any:
     fallback = espeak.EspeakFallback(british=british)
     if spacy.util.is_package(TAGGER):
         return en.G2P(british=british, fallback=fallback, unk="")
-    # The constructor is what would run pip.
-    g2p = object.__new__(en.G2P)
     tokenize = spacy.blank("en")
-    vars(g2p).update(version=None, british=british, lexicon=en.Lexicon(british), fallback=fallback, unk="")
-    g2p.nlp = lambda text: _tagged(tokenize(text))
-    return g2p
+    # The constructor would run pip for the tagger, and then load it.
+    with (
+        patched(spacy.util, "is_package", lambda _: True),
+        patched(spacy, "load", lambda *_, **__: lambda text: _tagged(tokenize(text))),
+    ):
+        return en.G2P(british=british, fallback=fallback, unk="")
 
 
 def _tagged(tokens: Any) -> Any:

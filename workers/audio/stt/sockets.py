@@ -2,43 +2,37 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from workers import payloads
-from workers.audio import decoding, server, turns
-from workers.audio.inference import Inference
-from workers.audio.recognizer import Recognizer
-from workers.audio.transcript import Ask, Transcript
-from workers.contract.protocol import SOCKET_BUSY, SOCKET_IDLE, LoadSpec
+from workers.audio import recordings
+from workers.audio.stt.recognizer import Recognizer
+from workers.audio.stt.transcript import Ask, Transcript
+from workers.audio.stt.utterances import RATE
+from workers.contract.protocol import SOCKET_BUSY, SOCKET_IDLE
 from workers.errors import explain
+from workers.server import WorkerRequest
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 # A client that stops sending in mid-speech, as on mute, has finished. Otherwise it would hold the model for ever.
 QUIET_CLIENT_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
-class Transcriber:
-    spec: LoadSpec
-    inference: Inference
-    recognizer: Recognizer
-    max_seconds: float
+def transcribe(recognizer: Recognizer, pcm: bytes, ask: Ask, rank: int) -> AsyncGenerator[Transcript, None]:
+    def pieces() -> Iterator[Transcript]:
+        with recordings.recorded(pcm, RATE, recognizer.runner.scratch) as recording:
+            yield from recognizer.transcribe(recording, ask)
 
-    def transcribe(self, pcm: bytes, ask: Ask) -> AsyncGenerator[Transcript, None]:
-        def pieces() -> Iterator[Transcript]:
-            with decoding.recorded(pcm, turns.RATE, server.scratch_folder(self.spec)) as recording:
-                yield from self.recognizer.transcribe(recording, ask)
-
-        return self.inference.stream(pieces)
+    return recognizer.runner.inference.stream(pieces, rank)
 
 
-class Socket:
+class ClientSocket:
     """A client's WebSocket, which also tells the router when it holds the model."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
         # Compression gains nothing on a unix socket.
         self.response = web.WebSocketResponse(
             max_msg_size=MAX_MESSAGE_BYTES + 1, compress=False, protocols=["realtime"]
@@ -66,9 +60,9 @@ class Socket:
 
 
 @asynccontextmanager
-async def accept(request: web.Request) -> AsyncIterator[Socket]:
-    socket = Socket()
-    await socket.response.prepare(request)
+async def accept(request: WorkerRequest) -> AsyncIterator[ClientSocket]:
+    socket = ClientSocket(request.rank)
+    await socket.response.prepare(request.http)
     with suppress(ConnectionError):
         try:
             yield socket

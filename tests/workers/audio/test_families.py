@@ -1,0 +1,160 @@
+"""Models whose real weights the tests can't have, on generated checkpoints under mlx-audio's own code."""
+
+import json
+import re
+import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+
+from tests.support.audio import CLIP, CLIP_WORDS, words
+from tests.support.models import WHISPER, snapshot
+from tests.workers.audio import checkpoints
+from tests.workers.audio.clients import RATE, clip_pcm, error_of, serving, silence, wav
+from workers.audio.tts.sesame import Sesame
+from workers.audio.tts.speaker import Script, Speaker
+from workers.contract.speech import Processor, SpeechOptions
+from workers.errors import WorkerError
+
+pytestmark = pytest.mark.slow
+
+SENTENCE = "The weather is nice today, so we will walk to the park and then come home again for tea. "
+# Three pieces, with pauses to cut at.
+LONG_AUDIO = wav((clip_pcm() + silence(1)) * 15)
+
+
+@pytest.fixture(scope="module", params=[checkpoints.tiny_qwen3_asr, checkpoints.tiny_glm_asr])
+def one_budget(request, tmp_path_factory):
+    """A model with one budget of tokens for all that it is given. It says two words, and loads from an odd path."""
+    folder = request.param(tmp_path_factory.mktemp("Disk [1]"))
+    with serving("stt", folder, float32=True) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def orpheus(orpheus_files):
+    with serving("tts", *orpheus_files) as served:
+        yield served
+
+
+def test_a_recording_that_takes_more_than_the_budget_is_heard_to_its_end(one_budget):
+    answer = one_budget.upload("transcriptions", LONG_AUDIO, max_tokens="6", response_format="verbose_json").json()
+    assert answer["text"] == "one two one two one two"
+    edges = [edge for segment in answer["segments"] for edge in (segment["start"], segment["end"])]
+    assert edges == sorted(edges)
+    assert edges[-1] == pytest.approx(answer["duration"], abs=0.01)
+
+
+@pytest.mark.parametrize(("fields", "count"), [({}, 3), ({"chunk_duration": "20"}, 5)], ids=str)
+def test_streamed_text_has_a_space_between_pieces_and_between_the_models_own_chunks(one_budget, fields, count):
+    response = one_budget.upload("transcriptions", LONG_AUDIO, stream="true", response_format="ndjson", **fields)
+    lines = list(map(json.loads, response.text.splitlines()))
+    assert re.fullmatch(rf"one two( one two){{{count - 1},}}", lines[-1]["accumulated"])
+    assert [line["is_final"] for line in lines].index(True) == len(lines) - 1
+
+
+def test_a_transcript_that_stops_at_the_limit_is_an_error(one_budget):
+    assert "limit of 2 tokens" in error_of(one_budget.upload("transcriptions", max_tokens="2", language="en-US"), 422)
+
+
+def test_granite_is_told_the_language_and_the_context_and_still_to_transcribe(tmp_path):
+    def instruction(route, **fields):
+        return re.search("<(.*)>", error_of(granite.upload(route, wav(silence(0.5)), **fields), 500))[1]
+
+    with serving("stt", checkpoints.echoing_granite_speech(tmp_path)) as granite:
+        assert instruction("transcriptions", language="de-DE", prompt="Köln", keywords="Bonn") == (
+            "The speech is in German. Transcribe it exactly; do not translate. transcribe the speech to text. "
+            "Keywords: Köln, Bonn"
+        )
+        assert instruction("translations", language="de") == "Translate the speech to English."
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_orpheus_gets_a_long_paragraph_a_sentence_at_a_time(orpheus, stream):
+    response = orpheus.speak(input=SENTENCE * 3, response_format="pcm", stream=stream)
+    assert len(response.content) == 3 * len(orpheus.speak(response_format="pcm").content) > 0
+
+
+def test_orpheus_says_when_it_stops_at_its_limit(orpheus):
+    assert "'Hello.'" in error_of(orpheus.speak(max_tokens=8), 422)
+
+
+def test_orpheus_clones_only_with_the_words_of_the_reference(orpheus):
+    assert "`ref_text`" in error_of(orpheus.speak(ref_audio=str(CLIP)), 400)
+    assert orpheus.speak(ref_audio=str(CLIP), ref_text=CLIP_WORDS).status_code == 200
+
+
+def in_process(speaker, model, folder):
+    """For models whose codecs have one size only, which is too large to generate."""
+    room = SimpleNamespace(next_piece=lambda cost, wanted, least: wanted, measured=lambda *_: nullcontext())
+    spec = SimpleNamespace(path=folder)
+    return speaker(model, SimpleNamespace(room=room, spec=spec, model_options={}, own_options=SpeechOptions()))
+
+
+def bare(model_class, **parts):
+    """An instance with the real methods, and only these parts."""
+    model = model_class.__new__(model_class)
+    vars(model).update(parts)
+    return model
+
+
+def test_chatterbox_gets_passages_and_says_when_its_audio_reaches_the_limit(tmp_path):
+    from mlx_audio.tts.models.chatterbox import chatterbox
+
+    passages = []
+
+    def tokenize(text, _language):
+        passages.append(text)
+        return mx.zeros((1, len(text)), mx.int32)
+
+    def infer(text_tokens, max_new_tokens, **_):
+        return mx.zeros((1, min(2 * text_tokens.shape[1], max_new_tokens)), mx.int32)
+
+    model = bare(
+        chatterbox.Model,
+        _conds=SimpleNamespace(t3=SimpleNamespace(emotion_adv=mx.zeros((1, 1, 1))), gen=None),
+        _tokenize_text=tokenize,
+        t3=SimpleNamespace(hp=SimpleNamespace(start_text_token=0, stop_text_token=0), inference=infer),
+        s3gen=lambda speech_tokens, **_: mx.zeros(speech_tokens.shape[1] * chatterbox.S3GEN_SR // 25),
+    )
+    speaker = in_process(Speaker, model, tmp_path)
+    assert len(list(speaker.speak(Script(SENTENCE * 10)))) == 5
+    assert " ".join(passages) == (SENTENCE * 10).strip()
+    with pytest.raises(WorkerError, match="limit of 100 tokens"):
+        list(speaker.speak(Script(SENTENCE, extras={"max_tokens": 100})))
+
+
+def test_csm_takes_a_voice_from_its_folder_and_explains_one_that_it_cannot_fetch(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+    from mlx_audio.tts.models.sesame import sesame
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    (tmp_path / "prompts").mkdir()
+    shutil.copy(CLIP, tmp_path / "prompts" / "anna.wav")
+    (tmp_path / "prompts" / "anna.txt").write_text(CLIP_WORDS)
+    parts = {"_sample_rate": 24_000, "_default_voice_match": True, "_use_default_voice_prompt": True}
+    speaker = in_process(Sesame, bare(sesame.Model, tokenizer_repo=None, **parts), tmp_path)
+    (segment,) = speaker.model.default_speaker_prompt("anna", repo_id="sesame/csm-1b")
+    assert (segment.text, segment.audio.size / 24_000) == (CLIP_WORDS, pytest.approx(len(clip_pcm()) / 2 / RATE, 0.01))
+    with pytest.raises(WorkerError, match=r"sesame/csm-1b.*`ref_audio` and `ref_text`.*HF_TOKEN"):
+        next(speaker.speak(Script("Hello.")))
+    with pytest.raises(WorkerError, match="`ref_text`"):
+        speaker.check(Script("Hello.", reference=object()))
+
+
+def test_a_whisper_conversion_needs_only_the_processors_files_in_the_cache(tmp_path):
+    source, repo = snapshot(WHISPER), tmp_path / "cache" / "models--openai--whisper-tiny"
+    (repo / "snapshots" / source.name).mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(source.name)
+    for name in Processor(WHISPER).files:
+        shutil.copy(source / name, repo / "snapshots" / source.name)
+    folder = checkpoints.whisper_conversion(source, tmp_path / "Disk [1]" / "whisper-tiny-mlx")
+    env = {"HF_HUB_CACHE": str(repo.parent), "HF_HUB_OFFLINE": "1"}
+    with serving("stt", folder, env, float32=True) as served:
+        answer = served.upload("transcriptions", response_format="verbose_json", word_timestamps="true").json()
+    assert (words(answer["text"]), answer["language"]) == (CLIP_WORDS, "en")
+    assert [words(word["word"]) for word in answer["words"]] == CLIP_WORDS.split()
