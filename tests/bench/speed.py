@@ -7,7 +7,7 @@ import argparse
 import sys
 import tempfile
 
-from tests.bench import conversation_speed, inference_speed, proxy_speed, swap_speed
+from tests.bench import conversation_speed, dialect_speed, inference_speed, proxy_speed, swap_speed
 from tests.support.router import Router
 
 BENCHMARKS = {
@@ -19,6 +19,7 @@ BENCHMARKS = {
         conversation_speed.after_swap,
         proxy_speed.request_cpu,
         inference_speed.tokens,
+        dialect_speed.dialects,
         proxy_speed.stream_delay,
         proxy_speed.interference,
         inference_speed.transcription,

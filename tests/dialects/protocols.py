@@ -39,8 +39,8 @@ class Responses:
     tools = [{"type": "function", **WEATHER}]  # noqa: RUF012
     _events = TypeAdapter(list[ResponseStreamEvent])
 
-    def body(self, text, limit=None, **fields):
-        return {"input": text, "max_output_tokens": limit, **fields}
+    def body(self, prompt, limit=None, **fields):
+        return {"input": prompt, "max_output_tokens": limit, **fields}
 
     def whole(self, raw):
         output = Response.model_validate(raw, strict=True).output
@@ -87,8 +87,8 @@ class Messages:
     tools = [{"name": "weather", "description": WEATHER["description"], "input_schema": WEATHER["parameters"]}]  # noqa: RUF012
     _events = TypeAdapter(list[anthropic.types.RawMessageStreamEvent])
 
-    def body(self, text, limit=None, **fields):
-        return {"messages": user(text), "max_tokens": limit, "thinking": {"type": "adaptive"}, **fields}
+    def body(self, prompt, limit=None, **fields):
+        return {"messages": user(prompt), "max_tokens": limit, "thinking": {"type": "adaptive"}, **fields}
 
     def whole(self, raw):
         blocks = anthropic.types.Message.model_validate(raw, strict=True).content
@@ -129,8 +129,8 @@ class Ollama:
     name, path = "ollama", "/api/chat"
     tools = [{"type": "function", "function": WEATHER}]  # noqa: RUF012
 
-    def body(self, text, limit=None, **fields):
-        return {"messages": user(text), "options": {"num_predict": limit}, "stream": False, **fields}
+    def body(self, prompt, limit=None, **fields):
+        return {"messages": user(prompt), "options": {"num_predict": limit}, "stream": False, **fields}
 
     def whole(self, raw):
         return self.streamed([raw])
@@ -159,12 +159,12 @@ class Ollama:
 RESPONSES, MESSAGES, OLLAMA = PROTOCOLS = Responses(), Messages(), Ollama()
 
 
-def post(router, protocol, model, text, limit=None, **fields):
-    return router.client.post(protocol.path, json={"model": model, **protocol.body(text, limit, **fields)})
+def post(router, protocol, model, prompt, limit=None, **fields):
+    return router.client.post(protocol.path, json={"model": model, **protocol.body(prompt, limit, **fields)})
 
 
-def said(router, protocol, model, text, limit=None, stream=False, **fields):
-    response = post(router, protocol, model, text, limit, stream=stream, **fields)
+def said(router, protocol, model, prompt, limit=None, stream=False, **fields):
+    response = post(router, protocol, model, prompt, limit, stream=stream, **fields)
     assert response.status_code == 200, response.text
     return protocol.streamed(events_in(response.text)) if stream else protocol.whole(response.json())
 

@@ -6,7 +6,7 @@ import math
 import ollama
 import pytest
 
-from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, WEATHER, Clients, post, said, user
+from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, Clients, post, said, user
 from tests.support.gguf import smollm_gguf
 from tests.support.models import MINILM, SMOLLM, snapshot
 from tests.support.router import Router
@@ -75,12 +75,16 @@ def test_a_schema_is_enforced(served, protocol):
 
 
 def test_a_call_is_forced_on_a_model_with_no_tool_format(served):
-    tool = WEATHER | {"parameters": CITY}
-    for protocol, tools, choice in (
-        (RESPONSES, [{"type": "function", **tool}], "required"),
-        (MESSAGES, [{"name": "weather", "input_schema": CITY}], {"type": "tool", "name": "weather"}),
-    ):
-        (name, arguments), *_ = said(served, protocol, "smol", QUESTION, 60, tools=tools, tool_choice=choice).calls
+    function, named = {"type": "function", "name": "weather", "parameters": CITY}, {"type": "tool", "name": "weather"}
+    demands = {
+        RESPONSES: {"tools": [function], "tool_choice": "required", "parallel_tool_calls": False},
+        MESSAGES: {
+            "tools": [{"name": "weather", "input_schema": CITY}],
+            "tool_choice": named | {"disable_parallel_tool_use": True},
+        },
+    }
+    for protocol, fields in demands.items():
+        ((name, arguments),) = said(served, protocol, "smol", QUESTION, 60, **fields).calls
         assert (name, list(arguments)) == ("weather", ["city"])
 
 
@@ -102,7 +106,7 @@ def test_ollamas_embeddings_are_those_of_openais_route(served):
     assert clients.ollama.embeddings("minilm", texts[0]).embedding == pytest.approx(vectors[0], abs=1e-3)
     (short,) = clients.ollama.embed("minilm", texts[0], dimensions=8).embeddings
     assert (len(short), math.hypot(*short)) == (8, pytest.approx(1, abs=1e-3))
-    with pytest.raises(ollama.ResponseError, match="truncate"):
+    with pytest.raises(ollama.ResponseError, match="longer than the 256 tokens"):
         clients.ollama.embed("minilm", "cat " * 600, truncate=False)
 
 
