@@ -97,7 +97,7 @@ class HttpServer(web.Server):
             handler = next(iter(times), None)
             if handler is None or times[handler] > before:
                 return
-            self._open[handler].close()
+            self._open[handler].abort()  # closing would wait for a client that doesn't read
             self._forget(handler)
 
     def _forget(self, handler: web.RequestHandler) -> None:

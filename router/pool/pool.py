@@ -87,9 +87,11 @@ class Pool:
     def is_empty(self) -> bool:
         return not (self.fleet.workers or self.leases or self._files.is_fetching())
 
-    def lease(self, model: Model, route: str | None, label: str, *details: Any, **named: Any) -> Lease:
-        """Enter it with `async with`. The arguments are those of `Lease`."""
-        return Lease(self, model, route, label, *details, **named)
+    def lease(
+        self, model: Model, route: str | None, label: str, *, uncapped: bool = False, priority: str | None = None
+    ) -> Lease:
+        """A hold on a model for the router's own use, to enter with `async with`. Requests use the switchboard."""
+        return Lease(self, model, route, label, uncapped=uncapped, priority=priority)
 
     def report_unreachable(self, lease: Lease, cause: str) -> None:
         """Have its worker replaced. Call it before the lease ends, so that no other request is given that worker."""
