@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -104,13 +104,14 @@ class Planner:
             else:
                 variables["tools"] = tools
         talk.turns = conversation.fitted(talk.turns, template.abilities)
+        text = self._render(request, talk.turns, variables)
+        # With media too, since this refuses an overlong text cheaply, and a processor would tokenize any length.
+        context = self._engine.context_tokens
+        prompt = Prompt(self.vocabulary.encode(text, context, cancelled, template.lacks_start(text)))
         if any(talk.sources.values()):
-            prompt, text = self._media_prompt(request, talk, variables, cancelled)
-        else:
-            text = self._render(request, talk.turns, variables)
-            tokens = self.vocabulary.encode(text, self._engine.context_tokens, cancelled, template.is_transcript)
-            prompt = Prompt(tokens, checkpoints=self._checkpoints(talk.turns, variables, text, tokens, cancelled))
-        return prompt, self._open_section(request, talk.turns[-1], text)
+            prompt = self._media_prompt(request, talk, variables, cancelled)
+        checkpoints = self._checkpoints(talk.turns, variables, text, prompt.tokens, cancelled)
+        return dataclasses.replace(prompt, checkpoints=checkpoints), self._open_section(request, talk.turns[-1], text)
 
     def _render(self, request: ChatRequest, turns: list[Turn], variables: dict[str, Any]) -> str:
         if request.continue_final_message:
@@ -119,14 +120,12 @@ class Planner:
 
     def _media_prompt(
         self, request: ChatRequest, talk: Conversation, variables: dict[str, Any], cancelled: Cancelled
-    ) -> tuple[Prompt, str]:
+    ) -> Prompt:
         if self._engine.processor is None:
             as_vlm = "If the model takes them, set `kind: vlm` for it in the registry."
             raise unsupported("images, audio or video", "It reads only text." if self._spec.kind == "vlm" else as_vlm)
         sizes = self._options.model_dump(include=_IMAGE_SIZES, exclude_none=True)
         sizes |= request.model_dump(include=_IMAGE_SIZES, exclude_none=True)
-        # The processor would tokenize any length. This refuses an overlong text first, and cheaply.
-        self.vocabulary.encode(self._render(request, talk.turns, variables), self._engine.context_tokens, cancelled)
         with attachments.opened(talk.sources, self._spec, self._engine, self._memory, cancelled) as given:
             try:
                 frames = upstream.video_frames(self._engine.processor, given.videos) if given.videos else []
@@ -136,10 +135,10 @@ class Planner:
             counts = {"num_images": len(images), "num_audios": len(given.audio), "video": videos or None}
             text = self._render(request, talk.turns, variables | counts)
             with self.vocabulary.lock:
-                return self._engine.prepare(text, images, given.audio, videos, **sizes), text
+                return self._engine.prepare(text, images, given.audio, videos, **sizes)
 
     def _checkpoints(
-        self, turns: list[Turn], variables: dict[str, Any], text: str, tokens: list[int], cancelled: Cancelled
+        self, turns: list[Turn], variables: dict[str, Any], text: str, tokens: Sequence[int], cancelled: Cancelled
     ) -> list[int]:
         """Where the system message ends and where the last message does, found with a conversation of one mark."""
         has_system = turns[0]["role"] == "system"
@@ -151,7 +150,7 @@ class Planner:
         tail = tail[len(tail) - _shared(tail[::-1], reversed(text)) :]
         ends = {len(tokens) - len(self.vocabulary.encode(tail, None, cancelled))}
         if has_system or "tools" in variables:
-            start = self.vocabulary.encode(head, None, cancelled, self._template.is_transcript)
+            start = self.vocabulary.encode(head, None, cancelled, self._template.lacks_start(text))
             ends.add(_shared(start, tokens))
         return sorted(end for end in ends if 0 < end < len(tokens))
 

@@ -30,7 +30,7 @@ class Template:
         self._thinking_variable, in_code = upstream.thinking_variable(tokenizer)
 
         header_edges: Edges = {}
-        self.is_transcript = False
+        self.is_transcript, self._start_token = False, tokenizer.bos_token or ""
         self._render: upstream.Render = partial(tokenizer.apply_chat_template, tokenize=False)
         if coded := settings.get("chat_template_type"):
             header_edges = upstream.header_edges(coded)
@@ -93,6 +93,10 @@ class Template:
             reason = str(error)[:500]
             raise WorkerError(f"Correct the messages. The model's chat template can't use them: {reason}") from None
         return prompt
+
+    def lacks_start(self, prompt: str) -> bool:
+        """Whether the tokenizer is to add its start token. Some processors' templates leave that to it."""
+        return self.is_transcript or (self._processor is not None and not prompt.startswith(self._start_token))
 
     def render_unfinished(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         """The prompt up to the end of the last message's text, so that the model goes on with it."""

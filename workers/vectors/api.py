@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,16 +17,15 @@ from workers.contract.protocol import LoadSpec
 from workers.errors import WorkerError, unsupported
 from workers.fields import JsonFields
 from workers.host import Host
-from workers.payloads import json_response
-from workers.server import Answer, Routes, WorkerRequest
+from workers.payloads import to_json
+from workers.server import Answer, Routes, Streamed, WorkerRequest
 from workers.text import attachments
 from workers.text.request import ANOTHER_MODEL, Refusals, refuse_unsupported
 from workers.vectors.models import Embedder, Item, Reranker
 from workers.vectors.steps import Batches, Cancelled, Steps
 
 MAX_INPUTS = 2048
-# A number as JSON, in a buffer that doubles as it grows.
-ANSWER_BYTES_PER_NUMBER = 48
+VECTORS_PER_CHUNK = 32
 # How many tokens an image or a video is taken to become, for the estimate of its step.
 MEDIA_TOKENS = 1024
 PROCESSOR_BYTES_PER_PIXEL = 16
@@ -64,7 +63,7 @@ def warm() -> None:
 
 class VectorApi:
     def __init__(self, spec: LoadSpec, host: Host) -> None:
-        self._spec, self._host = spec, host
+        self._spec = spec
         options = VectorOptions.read(spec.options, spec.kind)
         self._batch_size = options.batch_size
         self._steps = Steps(host)
@@ -94,16 +93,11 @@ class VectorApi:
             return [_resized(vector, fields.dimensions) for vector in vectors], tokens
 
         vectors, usage = await self._in_batches(work, Item(), items, lengths, request)
-
-        def write(cancelled: Cancelled) -> Answer:
-            with self._host.memory.hold(sum(vector.size for vector in vectors) * ANSWER_BYTES_PER_NUMBER, cancelled):
-                encoded = vectors
-                if fields.encoding_format == "base64":
-                    encoded = [base64.b64encode(vector.tobytes()).decode() for vector in vectors]
-                data = [{"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(encoded)]
-                return json_response({"object": "list", "data": data, "model": request.model, "usage": usage})
-
-        return await self._steps.run(write, request.rank)
+        request.cleanup.callback(self._steps.rest_soon)
+        head = {"object": "list", "model": request.model, "usage": usage}
+        if len(vectors) <= VECTORS_PER_CHUNK:
+            return head | {"data": _listed(vectors, 0, fields.encoding_format)}
+        return Streamed(_in_chunks(head, vectors, fields.encoding_format), "application/json")
 
     async def _rerank(self, model: Reranker, request: WorkerRequest) -> Answer:
         body = await request.json()
@@ -215,3 +209,18 @@ def _resized(vector: Any, dimensions: int | None) -> Any:
         raise WorkerError(f"Set `dimensions` to {size} or less, which is all that this model has.")
     start = vector[..., :dimensions]
     return start / np.maximum(np.linalg.norm(start, axis=-1, keepdims=True), np.float32(1e-12))
+
+
+def _listed(vectors: list[Any], start: int, encoding: str) -> list[dict[str, Any]]:
+    chunk = vectors[start : start + VECTORS_PER_CHUNK]
+    if encoding == "base64":
+        chunk = [base64.b64encode(vector.tobytes()).decode() for vector in chunk]
+    return [{"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(chunk, start)]
+
+
+async def _in_chunks(head: dict[str, Any], vectors: list[Any], encoding: str) -> AsyncGenerator[bytes, None]:
+    """As JSON, vectors take five times their size, so a large answer is never in memory whole."""
+    yield to_json(head).removesuffix(b"}") + b',"data":['
+    for start in range(0, len(vectors), VECTORS_PER_CHUNK):
+        yield b"," * (start > 0) + to_json(_listed(vectors, start, encoding))[1:-1]
+    yield b"]}"

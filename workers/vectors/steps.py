@@ -46,6 +46,10 @@ class Steps:
         finally:
             left.set()
 
+    def rest_soon(self) -> None:
+        """For memory that is let go after a request's last step. The thread rests after any step, even an empty one."""
+        self._submit(lambda: None, 0)
+
     def _submit(self, work: Callable[[], T], rank: int) -> Future[T]:
         future: Future[T] = Future()
 

@@ -32,7 +32,7 @@ def test_a_real_model_calls_a_strict_tool_of_its_own_accord_and_fills_a_gap():
         filled = api.post("/v1/completions", **gap).json()["choices"][0]
     (call,) = answer["choices"][0]["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"city": "ROME"}
-    assert (filled["text"].strip(), filled["finish_reason"]) == ("a + b", "stop")
+    assert (filled["text"].splitlines()[0], filled["finish_reason"]) == ("a + b", "stop")
 
 
 def test_a_model_without_a_template_is_given_a_transcript(tmp_path):

@@ -1,5 +1,6 @@
 """Reading an answer's sections, and the grammars that follow them. A real vocabulary is used, and no model."""
 
+import itertools
 import json
 import random
 
@@ -105,7 +106,7 @@ ANSWERS = [
 def test_an_answer_reads_the_same_however_its_bytes_are_cut(name, text, expected, cuts):
     data, ends = text.encode(), [0, *sorted(cuts), 1000]
     layout = Layout(MARKUPS[name], MARKUPS[name].first_section, TOOLS)
-    assert read(layout, [data[start:end] for start, end in zip(ends, ends[1:], strict=False)]) == expected
+    assert read(layout, [data[start:end] for start, end in itertools.pairwise(ends)]) == expected
 
 
 def test_a_marker_inside_a_json_string_is_part_of_the_string():
