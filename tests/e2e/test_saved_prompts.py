@@ -43,7 +43,7 @@ def opened(router, content, protocol=None):
 
 def start(router, folder, **entry):
     models = {"model": {"model": str(folder), **entry}, "other": router.standin("other")}
-    router.start(max_loaded=1, prefetch="off", prompt_store_dir=str(router.folder / "prompts"), models=models)
+    router.start(max_resident_models=1, prefetch="off", prompt_store_dir=str(router.folder / "prompts"), models=models)
 
 
 def evict(router):
