@@ -85,13 +85,19 @@ def test_a_draft_model_changes_no_token(shape, draft_seed, checkpoint, reference
     with Rig(checkpoint(shape), draft_model=str(checkpoint(shape, seed=draft_seed))) as rig:
         steps = []
         speculate = rig.engine._backend.speculate
-        rig.engine._backend.speculate = lambda ticket: steps.append(speculate(ticket)) or steps[-1]
+        rig.engine._backend.speculate = lambda job: steps.append(speculate(job)) or steps[-1]
         first = rig.ask(prompt(5), 16).tokens
         assert first == reference(checkpoint(shape), prompt(5), 16)
         assert steps.count(True) == 4 if draft_seed == 0 else steps.count(True) > 12
         tokens = prompt(5) + first + [9]
         later = rig.ask(tokens, 20)
         assert (later.tokens, later.last.cached_tokens) == (reference(checkpoint(shape), tokens, 20), 20)
+
+
+@pytest.mark.parametrize("width", [64, 4096])
+def test_a_draft_model_may_have_a_vocabulary_of_another_width(width, checkpoint, reference):
+    with Rig(checkpoint(), draft_model=str(checkpoint(vocab_size=width))) as rig:
+        assert rig.ask(prompt(9)).tokens == reference(checkpoint(), prompt(9))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,8 +10,8 @@ from tests.support.router import wait_for
 from tests.workers.engine.rig import Rig, prompt
 from tests.workers.engine.tiny import WIDE
 from workers.allowance import Allowance, HandedBack
+from workers.text.engine.headroom import POOL_BYTES
 from workers.text.engine.interface import Ended, Token
-from workers.text.engine.room import POOL_BYTES
 
 pytestmark = pytest.mark.slow
 
@@ -154,10 +154,10 @@ def test_a_lower_prompt_gives_up_its_memory_to_higher_work(wide, reference):
     with Rig(wide, room_bytes=POOL_BYTES + 32 * MB, prefill_step_size=16, prompt_cache_bytes=0) as rig:
         high, read = [], rig.engine._backend.read
 
-        def watched(tickets, stops):
+        def watched(jobs, stops):
             if stops == [32] and not high:
                 high.append(rig.ask(prompt(5, 1), 2, priority="high"))
-            return read(tickets, stops)
+            return read(jobs, stops)
 
         rig.engine._backend.read = watched
         low = rig.ask(prompt(80), 2, priority="low")

@@ -1,5 +1,5 @@
 from tests.workers.engine.rig import Rig, prompt
-from workers.text.engine import admission, reading
+from workers.text.engine import admission, prefill
 from workers.text.engine.interface import Admitted, Token
 
 
@@ -22,11 +22,11 @@ def read_beside_higher_work(rig):
     backend, steps, high = rig.engine._backend, [], []
     read = backend.read
 
-    def watched(tickets, stops):
-        steps.append((tickets[0].order.priority, bool(high and len(high[0].so_far) < 30)))
+    def watched(jobs, stops):
+        steps.append((jobs[0].order.priority, bool(high and len(high[0].so_far) < 30)))
         if len(steps) == 3:
             high.append(rig.ask(prompt(40, 1), 30, priority="high"))
-        return read(tickets, stops)
+        return read(jobs, stops)
 
     backend.read = watched
     low = rig.ask(prompt(200), 2, priority="low")
@@ -43,7 +43,7 @@ def test_a_lower_prompt_is_not_read_until_higher_work_has_ended(checkpoint, refe
 
 
 def test_lower_work_that_has_waited_long_enough_goes_on(checkpoint, monkeypatch):
-    monkeypatch.setattr(reading, "AGING_SECONDS", 1e-9)
+    monkeypatch.setattr(prefill, "AGING_SECONDS", 1e-9)
     monkeypatch.setattr(admission, "AGING_SECONDS", 1e-9)
     with Rig(checkpoint(), prefill_step_size=16) as rig:
         assert ("low", True) in read_beside_higher_work(rig)[2]

@@ -6,6 +6,7 @@ import random
 import shutil
 import stat
 
+import mlx.core as mx
 import pytest
 
 from tests.support.router import wait_for
@@ -153,6 +154,31 @@ def test_forget_empties_memory_and_disk_and_what_is_running_is_not_kept(checkpoi
         wait_for(lambda: not files(store))
         running.running.cancel()
         assert rig.ask(LATER).last.cached_tokens == 0
+
+
+def test_a_prompt_too_large_for_the_cache_in_memory_is_kept_on_disk_with_no_copy_made(checkpoint, store):
+    with Rig(checkpoint(num_hidden_layers=8), store=store, prompt_cache_bytes=1000) as rig:
+        assert rig.ask(prompt(270), 1).tokens
+        assert rig.ask(prompt(270), 1).last.cached_tokens == 269
+    with Rig(checkpoint(num_hidden_layers=8), store=store) as rig:
+        assert rig.ask(prompt(100, 1), 1).tokens
+        rig.save(0)
+        mx.reset_peak_memory()
+        before_bytes, written_bytes = mx.get_active_memory(), rig.save()["bytes"]
+        assert mx.get_peak_memory() - before_bytes < written_bytes / 4
+
+
+def test_an_answer_that_was_cancelled_just_before_the_save_is_saved(checkpoint, store):
+    with Rig(checkpoint(), store=store) as rig:
+
+        def stop_and_save(answer):
+            if len(answer.events) == 4:
+                answer.running.cancel()
+                rig.host.receive("save", seconds=30)
+
+        with rig.paused():
+            rig.ask(FIRST, None, stop_and_save)
+        assert wait_for(lambda: rig.said("saved"))[0]["entries"] == 1
 
 
 def test_with_no_prompt_cache_nothing_is_written(checkpoint, store):

@@ -167,7 +167,7 @@ def test_a_draft_model_changes_no_token(seeing, tmp_path):
     first, other = shown("qwen3_5", prompt(20)), shown("qwen3_5", prompt(3), 1, prompt(5, 1))
     with Rig(seeing("qwen3_5"), "vlm", draft_model=str(tmp_path), prefill_step_size=7) as rig:
         helped, speculate = [], rig.engine._backend.speculate
-        rig.engine._backend.speculate = lambda ticket: helped.append(speculate(ticket)) or helped[-1]
+        rig.engine._backend.speculate = lambda job: helped.append(speculate(job)) or helped[-1]
         with rig.paused():
             answers = [rig.ask(first), rig.ask(other)]
         assert [answer.tokens for answer in answers] == [upstream(seeing("qwen3_5"), each) for each in (first, other)]

@@ -3,9 +3,9 @@
     interface                        what the chat API sees; `threaded` implements it
     backend, lm, vlm                 what differs between the two libraries
     loop                             the inference thread, and what it does when memory runs out
-    admission, reading, answering    the three stages of a `ticket`, which share the `floor`
+    admission, prefill, answering    the three stages of a `job`, which share the `floor`
     batch, sampling, caches          one step of the answers
-    costs, room                      what a piece of work takes, and whether the charge covers it
+    costs, headroom                  what a piece of work takes, and whether the charge covers it
     keys, prompts, store             cached prompts, in memory and on disk
 
 The engine runs its own loop, and not a library's, because it must know what each step takes before it takes it.

@@ -8,8 +8,8 @@ from typing import Any
 from workers.errors import unsupported
 from workers.text.engine import caches
 from workers.text.engine.interface import EngineSettings, Media, Prompt
+from workers.text.engine.job import Job
 from workers.text.engine.keys import PromptKey
-from workers.text.engine.ticket import Ticket
 
 DEFAULT_KV_GROUP_SIZE = 64
 DEFAULT_QUANTIZED_KV_START = 5000
@@ -41,29 +41,29 @@ class Backend(ABC):
         """Two tokens' logits. They are never computed: only their shape and those in `layers` are used."""
 
     @abstractmethod
-    def next_stop(self, ticket: Ticket, wanted: int) -> int:
+    def next_stop(self, job: Job, wanted: int) -> int:
         """Where a step through the prompt ends, that would best end at `wanted`. Past the prompt, its position."""
 
     @abstractmethod
-    def read(self, tickets: Sequence[Ticket], stops: Sequence[int]) -> Any:
+    def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> Any:
         """Bring each one's cache up to its stop. Returns the logits that follow, if that was the last token."""
 
     @abstractmethod
-    def decode(self, inputs: Any, layers: caches.Layers, tickets: Sequence[Ticket]) -> Any:
-        """The logits after `inputs`, which has a row of tokens for each ticket."""
+    def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
+        """The logits after `inputs`, which has a row of tokens for each job."""
 
-    def speculate(self, ticket: Ticket) -> bool:
+    def speculate(self, job: Job) -> bool:
         """Add some tokens to an answer with the draft model's help. False if it can't help with this one."""
         return False
 
-    def drafted_tokens(self, ticket: Ticket) -> int:
+    def drafted_tokens(self, job: Job) -> int:
         return 0
 
-    def unembedded(self, ticket: Ticket) -> tuple[int, Media | None] | None:
+    def unembedded(self, job: Job) -> tuple[int, Media | None] | None:
         """The tokens and media that `embed` must see to before the next step, if any."""
         return None
 
-    def embed(self, ticket: Ticket) -> None:
+    def embed(self, job: Job) -> None:
         raise NotImplementedError
 
     def key_of(self, prompt: Prompt) -> PromptKey | None:

@@ -83,7 +83,7 @@ class Costs:
         """The parts are those of a cache before and after it is quantized, and `logits` any that the model gave."""
         self._text = Tower.of({**config, **(config.get("text_config") or {})})
         self._vision = config.get("vision_config") or {}
-        self._number_bytes, self._vocabulary_size = logits.itemsize, logits.shape[-1]
+        self._number_bytes, self._vocabulary_size = int(logits.itemsize), int(logits.shape[-1])
         self._plain, self._quantized = Counter(plain), Counter(quantized)
         self.quantized_from = quantized_from
         self._cache_factor = 1.0
@@ -129,6 +129,8 @@ class Costs:
             patches, together = array.size // (3 * patch**2), math.prod(sorted(array.shape[-3:])[1:]) // patch**2
         else:  # a row for each patch
             patches, together = math.prod(array.shape[:-1]), array.shape[-2]
+            # mlx-vlm pads these models' heads to a size that Metal fuses.
+            together = 0 if mx.metal.is_available() else together
         return int(2 * array.nbytes + Tower.of(self._vision).numbers(patches, together) * self._number_bytes)
 
     def factor(self, kind: str) -> float:

@@ -56,7 +56,7 @@ class PromptKey:
 
 
 @dataclass(eq=False)
-class Known:
+class KeptPrompt:
     """A cache that was kept, in memory or on disk."""
 
     key: PromptKey

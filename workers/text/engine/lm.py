@@ -16,7 +16,7 @@ from workers.precision import widen
 from workers.text.engine import caches
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings
-from workers.text.engine.ticket import Ticket
+from workers.text.engine.job import Job
 
 
 def import_architecture(architecture: str) -> None:
@@ -34,7 +34,7 @@ class LmBackend(Backend):
     def __init__(self, spec: LoadSpec, settings: EngineSettings) -> None:
         super().__init__(settings)
         self._model, config = _load_lazily(spec, spec.path, settings.adapter_path)
-        self._draft = _load_lazily(spec, settings.draft_model)[0] if settings.draft_model else None
+        self._draft: Any = _load_lazily(spec, settings.draft_model)[0] if settings.draft_model else None
         models = [model for model in (self._model, self._draft) if model is not None]
         # The tokenizer takes as long as a small model's weights, which need no Python.
         with ThreadPoolExecutor(1) as thread:
@@ -51,8 +51,11 @@ class LmBackend(Backend):
         self.end_tokens = frozenset(token for token in ends if token is not None)
         self._depth = len(make_prompt_cache(self._model))
         self.reads_together = self._draft is None
-        if self._draft is not None and not caches.can_cut(self.new_cache()):
-            raise ValueError("draft_model can't be used where either model is recurrent. Leave the option out.")
+        if self._draft is not None:
+            if not caches.can_cut(self.new_cache()):
+                raise ValueError("draft_model can't be used where either model is recurrent. Leave the option out.")
+            # Two models with one tokenizer may pad their vocabularies differently, and an id past the end would crash.
+            self._shared_tokens = min(model(mx.zeros((1, 1), mx.int32)).shape[-1] for model in models)
 
     def new_cache(self) -> caches.Layers:
         return [*make_prompt_cache(self._model), *(make_prompt_cache(self._draft) if self._draft else ())]
@@ -65,18 +68,18 @@ class LmBackend(Backend):
     def trace(self, layers: caches.Layers) -> Any:
         return self._forward(mx.zeros((1, 2), mx.int32), layers)
 
-    def next_stop(self, ticket: Ticket, wanted: int) -> int:
+    def next_stop(self, job: Job, wanted: int) -> int:
         # mlx-lm computes logits for all of a step's tokens or for none, so the last token is left to the batch.
-        return max(ticket.position, min(wanted, len(ticket.tokens) - 1))
+        return max(job.position, min(wanted, len(job.tokens) - 1))
 
-    def read(self, tickets: Sequence[Ticket], stops: Sequence[int]) -> None:
-        rows = [ticket.tokens[ticket.position : stop] for ticket, stop in zip(tickets, stops, strict=True)]
+    def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> None:
+        rows = [job.tokens[job.position : stop] for job, stop in zip(jobs, stops, strict=True)]
         if len(rows) == 1:
-            self._forward(mx.array(rows), tickets[0].layers)
+            self._forward(mx.array(rows), jobs[0].layers)
             return
         lengths = [len(row) for row in rows]
         padding = [max(lengths) - length for length in lengths]
-        layers = [each[0].merge(each) for each in zip(*(ticket.layers for ticket in tickets), strict=True)]
+        layers = [each[0].merge(each) for each in zip(*(job.layers for job in jobs), strict=True)]
         for layer in layers if any(padding) else ():
             layer.prepare(lengths=lengths, right_padding=padding)
         self._forward(mx.array([row + [0] * count for row, count in zip(rows, padding, strict=True)]), layers)
@@ -84,41 +87,44 @@ class LmBackend(Backend):
         while layers:
             layer = layers.pop()
             layer.finalize()
-            for row, ticket in enumerate(tickets):
-                ticket.layers[len(layers)] = caches.detach(layer.extract(row))
+            for row, job in enumerate(jobs):
+                job.layers[len(layers)] = caches.detach(layer.extract(row))
 
-    def decode(self, inputs: Any, layers: caches.Layers, tickets: Sequence[Ticket]) -> Any:
+    def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
         return self._forward(inputs, layers)
 
-    def drafted_tokens(self, ticket: Ticket) -> int:
-        asked = ticket.order.num_draft_tokens
+    def drafted_tokens(self, job: Job) -> int:
+        asked = job.order.num_draft_tokens
         return 0 if self._draft is None else self.settings.num_draft_tokens if asked is None else asked
 
-    def speculate(self, ticket: Ticket) -> bool:
+    def speculate(self, job: Job) -> bool:
         """The main model chooses every token as it would alone. A right guess only spares it a step."""
-        count = int(min(self.drafted_tokens(ticket), ticket.most_tokens - len(ticket.tokens) - 1))
-        if self._draft is None or count < 1 or not caches.can_cut(ticket.layers, count + 1):
+        count = int(min(self.drafted_tokens(job), job.most_tokens - len(job.tokens) - 1))
+        if self._draft is None or count < 1 or not caches.can_cut(job.layers, count + 1):
             return False
-        guesses = [mx.array([ticket.tokens[-1:]])]
+        guesses = [mx.array([job.tokens[-1:]])]
         for _ in range(count + 1):  # the last only keeps the draft's cache level with the other
-            guesses.append(mx.argmax(self._draft(guesses[-1], cache=ticket.layers[self._depth :]), axis=-1))
+            guesses.append(mx.argmax(self._guess(guesses[-1], job.layers)[..., : self._shared_tokens], axis=-1))
         inputs = mx.concatenate([guess.astype(mx.int32) for guess in guesses[:-1]], axis=1)
-        logits = self._model(inputs, cache=ticket.layers[: self._depth])[0]
+        logits = self._model(inputs, cache=job.layers[: self._depth])[0]
         kept = 0
         for token, row in zip(inputs[0].tolist(), logits, strict=True):
-            if ticket.is_over or token != ticket.tokens[-1]:
+            if job.is_over or token != job.tokens[-1]:
                 break
             kept += 1
-            ticket.take(ticket.pick(row))
-        ticket.position += kept
-        for layer in ticket.layers:
+            job.take(job.pick(row))
+        job.position += kept
+        for layer in job.layers:
             layer.trim(count + 1 - kept)
         return True
 
     def _forward(self, inputs: Any, layers: caches.Layers) -> Any:
         if self._draft is not None:
-            self._draft(inputs, cache=layers[self._depth :])
+            self._guess(inputs, layers)
         return self._model(inputs, cache=layers[: self._depth])
+
+    def _guess(self, inputs: Any, layers: caches.Layers) -> Any:
+        return self._draft(mx.minimum(inputs, self._shared_tokens - 1), cache=layers[self._depth :])
 
 
 def _load_lazily(spec: LoadSpec, folder: str, adapter_path: str | None = None) -> tuple[Any, dict[str, Any]]:

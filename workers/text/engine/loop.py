@@ -9,8 +9,8 @@ from workers.errors import WorkerError
 from workers.text.engine.admission import Admission
 from workers.text.engine.answering import Answering
 from workers.text.engine.floor import Floor
-from workers.text.engine.reading import Reading
-from workers.text.engine.ticket import Ticket
+from workers.text.engine.job import Job
+from workers.text.engine.prefill import Prefill
 
 # Requests often come one after another, and what is freed between them would only have to be asked for again.
 REST_AFTER_SECONDS = 0.1
@@ -20,7 +20,7 @@ POLL_SECONDS = 0.02
 class Loop:
     def __init__(self, floor: Floor) -> None:
         self._floor = floor
-        self._admission, self._reading, self._answering = Admission(floor), Reading(floor), Answering(floor)
+        self._admission, self._prefill, self._answering = Admission(floor), Prefill(floor), Answering(floor)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._moved_at = 0.0
 
@@ -46,13 +46,14 @@ class Loop:
             self._moved_at = time.monotonic()
 
     def save(self, deadline: float) -> None:
+        self._clear_away()  # an answer that has just ended at a stop string still has its cache
         saved = self._floor.prompts.save(deadline)
         tokens, size_bytes = sum(len(each.key) for each in saved), sum(each.size_bytes for each in saved)
         self._floor.host.send("saved", entries=len(saved), tokens=tokens, bytes=size_bytes)
 
     def forget(self) -> None:
-        for ticket in self._floor.running:
-            ticket.key = None  # or it would bring back what it went on from
+        for job in self._floor.running:
+            job.key = None  # or it would bring back what it went on from
         self._floor.backend.drop_features()
         self._floor.prompts.forget()
 
@@ -64,11 +65,11 @@ class Loop:
     def _round(self) -> bool:
         floor = self._floor
         moved = self._take_news()
-        unread = sorted(floor.reading, key=lambda ticket: (ticket.rank, ticket.read_at))
+        unread = sorted(floor.reading, key=lambda job: (job.rank, job.read_at))
         while unread and not floor.host.stopping.is_set():
-            ticket, *unread = unread
-            if ticket in floor.reading and self._reading.is_due(ticket):
-                read = self._reading.step(ticket, [other for other in unread if other in floor.reading])
+            job, *unread = unread
+            if job in floor.reading and self._prefill.is_due(job):
+                read = self._prefill.step(job, [other for other in unread if other in floor.reading])
                 if not read:
                     break
                 unread = [other for other in unread if other not in read]
@@ -79,19 +80,22 @@ class Loop:
         return self._answering.step() or moved
 
     def _take_news(self) -> bool:
-        floor = self._floor
         with contextlib.suppress(queue.Empty):
             while True:
                 self._inbox.get_nowait()()
-        for ticket in (*floor.waiting, *floor.running):
-            if ticket.is_cancelled:
-                ticket.close()
-        for ticket in (*floor.waiting, *floor.reading, *floor.ready):
-            if ticket.is_over:
-                floor.retire(ticket)
+        self._clear_away()
+        return self._admission.admit()
+
+    def _clear_away(self) -> None:
+        floor = self._floor
+        for job in (*floor.waiting, *floor.running):
+            if job.is_cancelled:
+                job.close()
+        for job in (*floor.waiting, *floor.reading, *floor.ready):
+            if job.is_over:
+                floor.retire(job)
         for batch in list(floor.batches):
             self._answering.sweep(batch)
-        return self._admission.admit()
 
     def _unblock(self) -> None:
         """Nothing could move, and the cached prompts have been given up if that could help."""
@@ -100,41 +104,41 @@ class Loop:
             self._set_aside(max(running, key=lambda each: (each.rank, each in floor.reading, each.arrived_at)))
             floor.room.trim()
             return
-        ticket = running[0] if running else self._admission.short
-        if ticket is not None and floor.room.is_refused and self._is_hopeless(ticket):
-            self._give_up(ticket)
-        elif ticket is not None:
+        job = running[0] if running else self._admission.short
+        if job is not None and floor.room.is_refused and self._is_hopeless(job):
+            self._give_up(job)
+        elif job is not None:
             floor.room.stalled_requests = len(running) + len(floor.waiting)
             floor.host.memory.wait(POLL_SECONDS)
 
-    def _set_aside(self, ticket: Ticket) -> None:
+    def _set_aside(self, job: Job) -> None:
         """It loses its place and perhaps its cache, but none of its answer."""
-        if batch := next((batch for batch in self._floor.batches if ticket in batch.tickets), None):
-            self._answering.sweep(batch, set_aside=ticket)
+        if batch := next((batch for batch in self._floor.batches if job in batch.jobs), None):
+            self._answering.sweep(batch, set_aside=job)
         else:
-            self._floor.retire(ticket)
+            self._floor.retire(job)
 
-    def _is_hopeless(self, ticket: Ticket) -> bool:
+    def _is_hopeless(self, job: Job) -> bool:
         floor = self._floor
-        if ticket in floor.waiting:
-            need_bytes = self._admission.least_bytes(ticket, len(ticket.tokens))
+        if job in floor.waiting:
+            need_bytes = self._admission.least_bytes(job, len(job.tokens))
         else:
-            need_bytes = (self._reading if ticket in floor.reading else self._answering).short_bytes
+            need_bytes = (self._prefill if job in floor.reading else self._answering).short_bytes
         waited_seconds = time.monotonic() - self._moved_at
         if need_bytes > floor.room.free_bytes:
             # What other requests hold for a moment, such as their bodies, must not condemn this one.
-            return ticket.generated_tokens > 0 or waited_seconds > 1
+            return job.generated_tokens > 0 or waited_seconds > 1
         # Another model has the room. The router frees it, or else asks this worker to make way.
-        return ticket.is_admitted and floor.host.memory.make_way
+        return job.is_admitted and floor.host.memory.make_way
 
-    def _give_up(self, ticket: Ticket) -> None:
+    def _give_up(self, job: Job) -> None:
         floor = self._floor
         for batch in floor.batches:
             batch.settle()
-        if ticket.generated_tokens:
-            ticket.end("length")
+        if job.generated_tokens:
+            job.end("length")
         elif floor.host.memory.make_way:
             message = "The model ran short of memory while it read the prompt, and must make way for another. Retry."
-            ticket.fail(WorkerError(message, "insufficient_memory", 503))
+            job.fail(WorkerError(message, "insufficient_memory", 503))
         else:
-            ticket.fail(self._admission.too_large(ticket, floor.room.free_bytes))
+            job.fail(self._admission.too_large(job, floor.room.free_bytes))

@@ -22,7 +22,7 @@ import numpy as np
 import xxhash
 
 from workers.text.engine import caches
-from workers.text.engine.keys import Known, PromptKey
+from workers.text.engine.keys import KeptPrompt, PromptKey
 
 VERSION = 1
 _MAGIC = f"mlx-swap prompt {VERSION}\n".encode()
@@ -37,7 +37,7 @@ class Foreign(ValueError):
 class Contents:
     """A cache laid out for writing. Raises TypeError if it holds something that can't be saved."""
 
-    def __init__(self, identity: str, entry: Known, layers: caches.Layers) -> None:
+    def __init__(self, identity: str, entry: KeptPrompt, layers: caches.Layers) -> None:
         self._arrays: list[Any] = []
         outlines = [self._outline(caches.cut(copy.deepcopy(layer), 0)) for layer in layers]
         head = {"identity": identity, "digests": entry.key.digests, "can_cut": entry.can_cut}
@@ -74,14 +74,16 @@ class Contents:
         raise TypeError(f"this model's cache holds a {owner.__name__}")
 
 
-def read_head(file: BinaryIO, identity: str) -> Known:
+def read_head(file: BinaryIO, identity: str) -> KeptPrompt:
     """Raises ValueError, as `read_layers` does, for a file that is cut or damaged."""
     if file.read(len(_MAGIC)) != _MAGIC:
         raise ValueError("it is not a saved prompt")
     head = json.loads(_read_record(file))
     if head["identity"] != identity:
         raise Foreign("it was made with other model files, options or libraries")
-    return Known(PromptKey(np.frombuffer(_read_record(file), np.int32), tuple(head["digests"])), head["can_cut"], 0)
+    return KeptPrompt(
+        PromptKey(np.frombuffer(_read_record(file), np.int32), tuple(head["digests"])), head["can_cut"], 0
+    )
 
 
 def read_layers(file: BinaryIO) -> Iterator[Any]:

@@ -23,12 +23,12 @@ from workers.text.engine import caches
 from workers.text.engine.backend import Backend
 from workers.text.engine.costs import Costs, PartCost
 from workers.text.engine.floor import Floor
+from workers.text.engine.headroom import Headroom
 from workers.text.engine.interface import EngineSettings, Event, Failed, Order, Prompt, Running
+from workers.text.engine.job import Job
 from workers.text.engine.loop import Loop
 from workers.text.engine.prompts import PromptCache
-from workers.text.engine.room import Room
-from workers.text.engine.store import PromptStore, identity_of
-from workers.text.engine.ticket import Ticket
+from workers.text.engine.store import SavedPrompts, identity_of
 from workers.text.huggingface import govern_remote_code
 from workers.text.refusals import check_prompt_length
 
@@ -80,9 +80,9 @@ class ThreadedEngine:
             return _Refused()
         ends = self.end_tokens if order.end_tokens is None else order.end_tokens
         key = self._backend.key_of(order.prompt) if self._floor.prompts.most_bytes else None
-        ticket = Ticket(order, deliver, self._host, key, ends, self.context_tokens)
-        self._loop.post(partial(self._floor.waiting.append, ticket))
-        return ticket
+        job = Job(order, deliver, self._host, key, ends, self.context_tokens)
+        self._loop.post(partial(self._floor.waiting.append, job))
+        return job
 
     def _check(self, order: Order) -> None:
         tokens, size = order.prompt.tokens, self.vocabulary_size
@@ -132,11 +132,11 @@ class ThreadedEngine:
         store = None
         # If the files changed during the load, there is no telling which of them were read.
         if spec.prompt_store and cache_bytes and identity == self._identity():
-            store = PromptStore(Path(spec.prompt_store), spec.prompt_store_bytes, identity, self._host.send)
+            store = SavedPrompts(Path(spec.prompt_store), spec.prompt_store_bytes, identity, self._host.send)
         prompts = PromptCache(settings.prompt_cache_size, cache_bytes, store)
         step_tokens = checkpoint.prefill_step_tokens(settings.prefill_step_size)
         costs = self._costs()
-        room = Room(self._host.memory, prompts)
+        room = Headroom(self._host.memory, prompts, weights_bytes)
         self._floor = Floor(self._host, backend, costs, prompts, room, step_tokens, weights_bytes)
         self._loop = Loop(self._floor)
 

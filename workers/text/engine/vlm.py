@@ -23,8 +23,8 @@ from workers.precision import widen
 from workers.text.engine import caches
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings, Media, Prompt
+from workers.text.engine.job import Job
 from workers.text.engine.keys import PromptKey
-from workers.text.engine.ticket import Ticket
 from workers.text.engine.vlm_drafting import Drafter, Drafting
 from workers.text.engine.vlm_media import Preparer
 
@@ -45,7 +45,7 @@ def load(spec: LoadSpec, settings: EngineSettings) -> Backend:
 
 @dataclass
 class Embedded:
-    """A stretch of a ticket's tokens as the language model reads it, and then what its answer needs."""
+    """A stretch of a job's tokens as the language model reads it, and then what its answer needs."""
 
     start: int
     end: int
@@ -117,44 +117,44 @@ class VlmBackend(Backend):
                 layer.update_and_fetch(keys, keys)
             return mx.zeros((1, 2, getattr(config, "vocab_size", None) or len(self.tokenizer)))
 
-    def unembedded(self, ticket: Ticket) -> tuple[int, Media | None] | None:
-        state: Embedded | None = ticket.state
+    def unembedded(self, job: Job) -> tuple[int, Media | None] | None:
+        state: Embedded | None = job.state
         # One that was set aside has its answer so far to read, after a prompt with media.
-        if state is not None and (ticket.position < state.end or state.end >= len(ticket.tokens) - 1):
+        if state is not None and (job.position < state.end or state.end >= len(job.tokens) - 1):
             return None
-        media_end = ticket.prompt_tokens if ticket.key is None else ticket.key.media_span.stop
-        if (media := ticket.order.prompt.media) and ticket.position < media_end:
-            return ticket.prompt_tokens, media
-        return len(ticket.tokens) - ticket.position, None
+        media_end = job.prompt_tokens if job.key is None else job.key.media_span.stop
+        if (media := job.order.prompt.media) and job.position < media_end:
+            return job.prompt_tokens, media
+        return len(job.tokens) - job.position, None
 
-    def embed(self, ticket: Ticket) -> None:
+    def embed(self, job: Job) -> None:
         """Media are encoded only if the cache doesn't hold them all already."""
-        _, media = self.unembedded(ticket) or (0, None)
-        start, end = (0, ticket.prompt_tokens) if media else (ticket.position, len(ticket.tokens))
-        tokens = mx.array([ticket.tokens[start:end]])
+        _, media = self.unembedded(job) or (0, None)
+        start, end = (0, job.prompt_tokens) if media else (job.position, len(job.tokens))
+        tokens = mx.array([job.tokens[start:end]])
         self._place(dict.fromkeys(_POSITION_ATTRIBUTES))
-        arguments = self._with_media(tokens, media) if media else self._text_only(tokens, ticket)
+        arguments = self._with_media(tokens, media) if media else self._text_only(tokens, job)
         vectors = arguments.pop("inputs_embeds")
         spans = ar._prepare_image_prefill(self._language, tokens, arguments)
         is_aligned = vectors.shape[1] == end - start
-        prompt = {"input_ids": tokens, "inputs_embeds": vectors, "prompt_cache": ticket.layers}
+        prompt = {"input_ids": tokens, "inputs_embeds": vectors, "prompt_cache": job.layers}
         is_divisible = is_aligned and common._chunked_prefill_enabled(self._model, **prompt, prefill_kwargs=arguments)
-        can_resume = is_divisible and ar._can_split_prefill(spans, ticket.position - start)
-        if ticket.position and ticket.state is None and not can_resume:
+        can_resume = is_divisible and ar._can_split_prefill(spans, job.position - start)
+        if job.position and job.state is None and not can_resume:
             # Its start attends to what follows, so what was cached for another prompt doesn't hold for this one.
-            ticket.release()
-            ticket.layers, ticket.cached_tokens = self.new_cache(), 0
+            job.release()
+            job.layers, job.cached_tokens = self.new_cache(), 0
             return
         if not is_aligned:
-            ticket.key, ticket.is_alone = None, True  # its cache's positions are not those of its tokens
-        drafting = self._drafter.begin(ticket) if self._drafter and end == len(ticket.tokens) else None
+            job.key, job.is_alone = None, True  # its cache's positions are not those of its tokens
+        drafting = self._drafter.begin(job) if self._drafter and end == len(job.tokens) else None
         if self._drafter and drafting:
             draft = {"draft_model": self._drafter.model, "draft_kind": self._drafter.kind}
             asked = arguments | drafting.arguments(is_last=True)
             is_divisible &= common._chunked_prefill_enabled(self._model, **prompt, **draft, prefill_kwargs=asked)
         positions = {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
         caches.evaluate([vectors, arguments, positions])
-        ticket.state = Embedded(start, end, vectors, arguments, positions, is_divisible, spans, drafting)
+        job.state = Embedded(start, end, vectors, arguments, positions, is_divisible, spans, drafting)
 
     def _with_media(self, tokens: Any, media: Media) -> dict[str, Any]:
         inputs = dict(media.inputs)
@@ -164,32 +164,30 @@ class VlmBackend(Backend):
             cached = {"vision_cache": self._features, "_image_key": processed_image_key(pixels, **inputs)}
         return inputs | _given(self._model.get_input_embeddings(tokens, pixels, mask=mask, **inputs, **cached))
 
-    def _text_only(self, tokens: Any, ticket: Ticket) -> dict[str, Any]:
-        cache = (
-            {"prompt_cache": ticket.layers} if getattr(self._model, "uses_prompt_cache_for_embeddings", False) else {}
-        )
+    def _text_only(self, tokens: Any, job: Job) -> dict[str, Any]:
+        cache = {"prompt_cache": job.layers} if getattr(self._model, "uses_prompt_cache_for_embeddings", False) else {}
         arguments = _given(self._model.get_input_embeddings(tokens, None, **cache))
-        if ticket.position:
+        if job.position:
             # The model has numbered these tokens from 0. Their real positions depend on the images before them.
-            whole = dict(ticket.order.prompt.media.inputs if ticket.order.prompt.media else {})
+            whole = dict(job.order.prompt.media.inputs if job.order.prompt.media else {})
             whole.pop("position_ids", None)
-            if not dispatch._prime_cached_prefix_rope_state(self._model, mx.array([ticket.tokens]), None, whole):
+            if not dispatch._prime_cached_prefix_rope_state(self._model, mx.array([job.tokens]), None, whole):
                 raise ValueError("the positions of the prompt's tokens could not be worked out")
             if "position_ids" in whole:
-                arguments["position_ids"] = whole["position_ids"][..., ticket.position :]
+                arguments["position_ids"] = whole["position_ids"][..., job.position :]
                 arguments["rope_deltas"] = whole["rope_deltas"]
         return arguments
 
-    def next_stop(self, ticket: Ticket, wanted: int) -> int:
-        state: Embedded = ticket.state
+    def next_stop(self, job: Job, wanted: int) -> int:
+        state: Embedded = job.state
         stop = min(wanted, state.end) if state.is_divisible else state.end
         spans = ((state.start + first, state.start + last) for first, last in state.image_spans)
-        return max(ticket.position, next((last for first, last in spans if first < stop < last), stop))
+        return max(job.position, next((last for first, last in spans if first < stop < last), stop))
 
-    def read(self, tickets: Sequence[Ticket], stops: Sequence[int]) -> Any:
-        (ticket,), (stop,) = tickets, stops
-        state: Embedded = ticket.state
-        first, last, length = ticket.position - state.start, stop - state.start, state.end - state.start
+    def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> Any:
+        (job,), (stop,) = jobs, stops
+        state: Embedded = job.state
+        first, last, length = job.position - state.start, stop - state.start, state.end - state.start
         arguments, vectors = dict(state.arguments), state.vectors
         if last - first < length:
             vectors, arguments = vectors[:, first:last], _sliced(arguments, length, first, last)
@@ -199,8 +197,8 @@ class VlmBackend(Backend):
         if state.drafting:
             arguments |= state.drafting.arguments(is_last)
         self._place(state.positions)
-        tokens = mx.array([ticket.tokens[ticket.position : stop]])
-        output = self._language(tokens, cache=ticket.layers, inputs_embeds=vectors, logits_to_keep=1, **arguments)
+        tokens = mx.array([job.tokens[job.position : stop]])
+        output = self._language(tokens, cache=job.layers, inputs_embeds=vectors, logits_to_keep=1, **arguments)
         if state.drafting:
             state.drafting.collect(output, is_last)
         state.positions = {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
@@ -210,27 +208,27 @@ class VlmBackend(Backend):
         state.vectors, state.arguments = None, {}
         state.encoded = {name: value for name in _ENCODED if (value := getattr(output, name, None)) is not None}
         if state.encoded:
-            ticket.key, ticket.is_alone = None, True
-        return output.logits[0, -1] if stop == len(ticket.tokens) else None
+            job.key, job.is_alone = None, True
+        return output.logits[0, -1] if stop == len(job.tokens) else None
 
-    def decode(self, inputs: Any, layers: caches.Layers, tickets: Sequence[Ticket]) -> Any:
-        arguments = dict(tickets[0].state.encoded)
-        deltas = [ticket.state.positions["_rope_deltas"] for ticket in tickets]
+    def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
+        arguments = dict(jobs[0].state.encoded)
+        deltas = [job.state.positions["_rope_deltas"] for job in jobs]
         if hasattr(self._language, "_rope_deltas") or any(delta is not None for delta in deltas):
             rows = [mx.zeros((1, 1), mx.int32) if delta is None else delta.reshape(-1, 1)[:1] for delta in deltas]
             arguments["rope_deltas"] = mx.concatenate(rows)
-        self._place(tickets[0].state.positions)
+        self._place(jobs[0].state.positions)
         return self._language(inputs, cache=layers, **arguments).logits
 
-    def drafted_tokens(self, ticket: Ticket) -> int:
-        return self._drafter.tokens_for(ticket) if self._drafter else 0
+    def drafted_tokens(self, job: Job) -> int:
+        return self._drafter.tokens_for(job) if self._drafter else 0
 
-    def speculate(self, ticket: Ticket) -> bool:
-        state: Embedded = ticket.state
+    def speculate(self, job: Job) -> bool:
+        state: Embedded = job.state
         if state.drafting is None:
             return False
         self._place(state.positions)
-        state.drafting.add_token(ticket)
+        state.drafting.add_token(job)
         return True
 
     def _place(self, positions: Mapping[str, Any]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_vlm.speculative import drafters, utils
 
+from workers.text.engine.job import Job
 from workers.text.engine.sampling import Pick
-from workers.text.engine.ticket import Ticket
 
 
 class Drafter:
@@ -20,15 +20,15 @@ class Drafter:
         # The draft model keeps an answer's state on itself, so it helps one at a time.
         self._helped: weakref.WeakSet[Drafting] = weakref.WeakSet()
 
-    def tokens_for(self, ticket: Ticket) -> int:
+    def tokens_for(self, job: Job) -> int:
         """It chooses several tokens at once, so it can't follow a guide or a penalty."""
         needs_greedy = getattr(self.model, "requires_greedy_sampling", False)
-        if not ticket.chooser.is_plain or (needs_greedy and not ticket.chooser.is_greedy):
+        if not job.chooser.is_plain or (needs_greedy and not job.chooser.is_greedy):
             return 0
         return int(getattr(self.model.config, "block_size", 16))
 
-    def begin(self, ticket: Ticket) -> "Drafting | None":
-        if self._helped or not self.tokens_for(ticket):
+    def begin(self, job: Job) -> "Drafting | None":
+        if self._helped or not self.tokens_for(job):
             return None
         self._helped.add(drafting := Drafting(self))
         return drafting
@@ -54,19 +54,19 @@ class Drafting:
         else:
             self._prefill.append(output)
 
-    def add_token(self, ticket: Ticket) -> None:
+    def add_token(self, job: Job) -> None:
         if self._rounds is None:
-            ticket.key = None  # from here on its cache runs ahead of its tokens
-            self._rounds = self._start(ticket)
-            next(self._rounds)  # the token that the prompt gave, which the ticket has already
+            job.key = None  # from here on its cache runs ahead of its tokens
+            self._rounds = self._start(job)
+            next(self._rounds)  # the token that the prompt gave, which the job has already
         if (found := next(self._rounds, None)) is None:
-            ticket.end("length")
+            job.end("length")
             return
-        ticket.position += 1
-        ticket.take(Pick(mx.array(found[0])))
+        job.position += 1
+        job.take(Pick(mx.array(found[0])))
 
-    def _start(self, ticket: Ticket) -> Iterator[tuple[int, Any]]:
-        chooser, drafter = ticket.chooser, self._drafter
+    def _start(self, job: Job) -> Iterator[tuple[int, Any]]:
+        chooser, drafter = job.chooser, self._drafter
 
         def sample(logits: Any) -> Any:
             if chooser.is_greedy:
@@ -75,17 +75,17 @@ class Drafting:
             return mx.stack([chooser.pick(row, ()).token for row in rows]).reshape(logits.shape[:-1])
 
         output, self._output = self._output, None
-        read = ticket.tokens[ticket.position - output.hidden_states[-1].shape[1] : ticket.position]
+        read = job.tokens[job.position - output.hidden_states[-1].shape[1] : job.position]
         rounds: Iterator[tuple[int, Any]] = utils.run_speculative_rounds(
             drafter.target,
             drafter.model,
-            ticket.layers,
+            job.layers,
             mx.array([read]),
-            mx.array(ticket.tokens[-1:]),
+            mx.array(job.tokens[-1:]),
             None,
             output,
             draft_kind=drafter.kind,
-            max_tokens=int(min(ticket.most_tokens - ticket.position, sys.maxsize)),
+            max_tokens=int(min(job.most_tokens - job.position, sys.maxsize)),
             sampler=sample,
             sampler_is_greedy=chooser.is_greedy,
         )

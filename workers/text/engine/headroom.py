@@ -11,18 +11,20 @@ from workers.text.engine.prompts import PromptCache
 
 # The charge is asked for in steps of this size, so that most tokens need no question.
 STEP_BYTES = 16 * 2**20
-# MLX keeps freed buffers for reuse. It may always keep this much, and more where the charge has room to spare.
+# MLX may keep freed buffers for reuse: this much, or this share of the weights, and more if the charge has room.
 POOL_BYTES = 16 * 2**20
+POOL_SHARE = 1 / 32
 ANSWER_SECONDS = 0.25  # how long work pauses for the router's answer to a new question
 TRIM_SECONDS = 0.25
 GIVE_BACK_SECONDS = 2.0
 
 
-class Room:
+class Headroom:
     """Sizes here are on top of what the process holds now, as the operating system sees it."""
 
-    def __init__(self, memory: Allowance, prompts: PromptCache) -> None:
+    def __init__(self, memory: Allowance, prompts: PromptCache, weights_bytes: int) -> None:
         self._memory, self._prompts = memory, prompts
+        self._pool_bytes = min(limits.CACHE_LIMIT_BYTES, max(POOL_BYTES, POOL_SHARE * weights_bytes))
         self._wants: dict[str, tuple[float, int]] = {}  # for each purpose, a total and the requests that it holds up
         self._planned_bytes = self._recent_bytes = 0.0
         self._trimmed_at = self._reviewed_at = 0.0
@@ -33,7 +35,9 @@ class Room:
     @property
     def most_bytes(self) -> float:
         """What one request could have, if the worker got all that it can and did nothing else."""
-        return self._memory.most_bytes - self._resting_bytes - POOL_BYTES
+        # A request's own thread may have held something while the size at rest was taken.
+        self._resting_bytes = min(self._resting_bytes, self._memory.held_bytes() - self._prompts.size_bytes)
+        return self._memory.most_bytes - self._resting_bytes - self._pool_bytes
 
     @property
     def free_bytes(self) -> float:
@@ -46,7 +50,7 @@ class Room:
         if (spare_bytes := self._memory.charge_bytes - total_bytes) < 0:
             return False
         self._planned_bytes, self._recent_bytes = total_bytes, max(self._recent_bytes, total_bytes)
-        mx.set_cache_limit(int(min(limits.CACHE_LIMIT_BYTES, POOL_BYTES + spare_bytes)))
+        mx.set_cache_limit(int(min(limits.CACHE_LIMIT_BYTES, self._pool_bytes + spare_bytes)))
         # Above this limit MLX stops running ahead, and lets each operation free its inputs before it starts the next.
         mx.set_memory_limit(int(mx.get_active_memory() + extra_bytes + min(spare_bytes, limits.CACHE_LIMIT_BYTES)))
         return True
@@ -102,7 +106,7 @@ class Room:
         self._trimmed_at = time.monotonic()
 
     def _total_bytes(self, extra_bytes: float) -> float:
-        return float(self._memory.held_bytes() - mx.get_cache_memory() + POOL_BYTES + extra_bytes)
+        return float(self._memory.held_bytes() - mx.get_cache_memory() + self._pool_bytes + extra_bytes)
 
     def _tell(self) -> Reply:
         if not self._wants:

@@ -9,11 +9,11 @@ from workers.host import Host
 from workers.text.engine import caches
 from workers.text.engine.interface import PRIORITIES, Admitted, Ended, Event, Failed, Order, Token
 from workers.text.engine.keys import PromptKey
-from workers.text.engine.prompts import Cached
+from workers.text.engine.prompts import CachedPrompt
 from workers.text.engine.sampling import Chooser, Pick
 
 
-class Ticket:
+class Job:
     """It waits, is read, and is answered in a batch. For want of memory it may be set aside, to wait and be read again.
 
     Only `cancel` may be called from another thread.
@@ -43,7 +43,7 @@ class Ticket:
 
         self.layers: caches.Layers = []  # its cache, while that isn't part of a batch's
         self.position = 0  # how many of `tokens` are in the cache
-        self.shares: Cached | None = None  # an entry with the same arrays, which the next step will copy
+        self.shares: CachedPrompt | None = None  # an entry with the same arrays, which the next step will copy
         self.state: Any = None  # what the backend keeps for it between steps
         self._answering_since: float | None = None
 
