@@ -19,6 +19,8 @@ from workers.audio.inference import Inference
 
 # For what MLX doesn't count: samples in NumPy, the encoder's buffers, Python's objects.
 OUTSIDE_MLX_BYTES = 16 * 2**20
+# Asked for on top of a piece's own need, for MLX's cache of freed arrays.
+CACHE_BYTES = 64 * 2**20
 # No two pieces of the same length take quite the same.
 MARGIN = 1.05
 REMEMBERED_PIECES = 8
@@ -71,16 +73,30 @@ class Room:
 
         It waits while not even the least fits. Raises NeverFits, or HandedBack if the request has not begun.
         """
-        memory, least_seconds = self._memory, min(least_seconds, wanted_seconds)
-        if _resting_bytes(memory) + self._bytes(cost, wanted_seconds) <= memory.charge_bytes:
-            return wanted_seconds
-        limits.trim()
-        resting = _resting_bytes(memory)
+        seconds = wanted_seconds
+        if self._leftover_bytes(cost, seconds) < mx.get_cache_memory():
+            limits.trim()
+            seconds = self._negotiate(cost, wanted_seconds, min(least_seconds, wanted_seconds))
+        # MLX keeps freed arrays for reuse, which saves some time. That gets only what the piece leaves over.
+        mx.set_cache_limit(int(min(max(self._leftover_bytes(cost, seconds), 0), limits.CACHE_LIMIT_BYTES)))
+        return seconds
+
+    @contextmanager
+    def measured(self, cost: Cost, seconds: float) -> Iterator[None]:
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        yield
+        self._inference.note_begun()
+        ratios = self._ratios[cost].setdefault(_band(seconds), deque(maxlen=REMEMBERED_PIECES))
+        ratios.append(max(mx.get_peak_memory() - before, 0) / cost.of(seconds))
+
+    def _negotiate(self, cost: Cost, wanted_seconds: float, least_seconds: float) -> float:
+        memory, resting = self._memory, self._memory.held_bytes()
         totals = {each: resting + self._bytes(cost, each) for each in _shrinking(wanted_seconds, least_seconds)}
         lowest = resting + self._lowest_bytes(cost, least_seconds)
         try:
             if possible := [total for total in totals.values() if total <= memory.most_bytes]:
-                self._ask(possible[0])
+                self._ask(min(possible[0] + CACHE_BYTES, memory.most_bytes))
             while lowest <= memory.most_bytes:
                 if covered := [seconds for seconds, total in totals.items() if total <= memory.charge_bytes]:
                     return covered[0]
@@ -95,15 +111,6 @@ class Room:
         finally:
             memory.ask(memory.charge_bytes)  # this withdraws the question
 
-    @contextmanager
-    def measured(self, cost: Cost, seconds: float) -> Iterator[None]:
-        before = mx.get_active_memory()
-        mx.reset_peak_memory()
-        yield
-        self._inference.note_begun()
-        ratios = self._ratios[cost].setdefault(_band(seconds), deque(maxlen=REMEMBERED_PIECES))
-        ratios.append(max(mx.get_peak_memory() - before, 0) / cost.of(seconds))
-
     def _ask(self, total_bytes: float) -> Reply:
         while (reply := self._memory.ask(total_bytes, self._inference.request_count)) is Reply.COMING:
             if self._memory.make_way:
@@ -115,28 +122,23 @@ class Room:
         self._inference.check_wanted()
         self._memory.wait()
 
+    def _leftover_bytes(self, cost: Cost, seconds: float) -> float:
+        """What the charge would leave over during such a piece, if MLX kept no freed arrays."""
+        resting = self._memory.held_bytes() - int(mx.get_cache_memory())
+        return self._memory.charge_bytes - resting - self._bytes(cost, seconds)
+
     def _bytes(self, cost: Cost, seconds: float) -> int:
-        bands, band = self._ratios[cost], _band(seconds)
-        if not bands:
-            return _whole_bytes(cost.of(seconds))
-        nearest = min(bands, key=lambda other: (abs(other - band), -other))
-        ratio = MARGIN * max(bands[nearest])
-        # A guess that was too high for short pieces may be right for long ones.
-        return _whole_bytes(cost.of(seconds) * (max(ratio, 1) if cost.is_guess and nearest < band - 1 else ratio))
+        bands, band, ratio = self._ratios[cost], _band(seconds), 1.0
+        if bands:
+            nearest = min(bands, key=lambda other: (abs(other - band), -other))
+            # A guess that was too high for short pieces may be right for long ones.
+            ratio = max(MARGIN * max(bands[nearest]), 1 if cost.is_guess and nearest < band - 1 else 0)
+        return int(cost.of(seconds) * ratio) + OUTSIDE_MLX_BYTES
 
     def _lowest_bytes(self, cost: Cost, seconds: float) -> int:
         """The least that it may take. Refusing on more would let one odd request shut out those that follow."""
         ratios = [ratio for band in self._ratios[cost].values() for ratio in band]
-        return _whole_bytes(cost.of(seconds) * min(ratios, default=0 if cost.is_guess else 1))
-
-
-def _resting_bytes(memory: Allowance) -> int:
-    return memory.held_bytes() - int(mx.get_cache_memory())
-
-
-def _whole_bytes(array_bytes: float) -> int:
-    """MLX also keeps freed arrays for reuse, up to a limit."""
-    return int(array_bytes + min(array_bytes, limits.CACHE_LIMIT_BYTES) + OUTSIDE_MLX_BYTES)
+        return int(cost.of(seconds) * min(ratios, default=0 if cost.is_guess else 1)) + OUTSIDE_MLX_BYTES
 
 
 def _band(seconds: float) -> int:

@@ -1,7 +1,5 @@
 """The kinds of built-in worker. The router imports this, so it is standard library only."""
 
-import shlex
-import sys
 from dataclasses import dataclass
 
 
@@ -51,8 +49,3 @@ REQUIRED_FIELDS = {
 
 # The imports that show an extra is installed.
 EXTRA_MODULES = {"vlm": ("mlx_vlm",), "kokoro": ("phonemizer", "espeakng_loader")}
-
-
-def install_step(extra: str) -> str:
-    """With this very interpreter, since another pip would put it where no worker looks."""
-    return f"{shlex.quote(sys.executable)} -m pip install 'mlx-swap[{extra}]'"

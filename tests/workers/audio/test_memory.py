@@ -62,13 +62,13 @@ def speak(soprano, text=TEXT):
 def test_short_room_gives_a_shorter_passage_and_measuring_it_corrects_the_estimate(soprano):
     answer = speak(soprano)
     guess = soprano.worker.expect("want")
-    soprano.allow(guess, guess["bytes"] - 100 * MB)
-    soprano.grant_until_rest(free_bytes=guess["bytes"] - 100 * MB)
+    soprano.allow(guess, guess["bytes"] - 170 * MB)
+    soprano.grant_until_rest(free_bytes=guess["bytes"] - 170 * MB)
     assert passages_of(answer.result()) == 2
     answer = speak(soprano)
     corrected, resting = soprano.grant_until_rest()
     assert passages_of(answer.result()) == 1
-    assert resting < corrected < guess["bytes"] - 100 * MB
+    assert resting < corrected < guess["bytes"] - 170 * MB
 
 
 def test_a_request_waits_for_memory_says_so_and_goes_on_when_it_comes(soprano):
@@ -112,8 +112,8 @@ def test_short_room_gives_shorter_pieces_of_a_recording_and_higher_priority_goes
     with charged("stt", tiny_qwen3_asr(tmp_path), float32=True) as model:
         answer = model.submit(hear, 28, "normal")
         want = model.worker.expect("want")
-        model.allow(want, want["bytes"] - 100 * MB)
-        model.grant_until_rest(free_bytes=want["bytes"] - 100 * MB)
+        model.allow(want, want["bytes"] - 170 * MB)
+        model.grant_until_rest(free_bytes=want["bytes"] - 170 * MB)
         assert answer.result() > 1
 
         order.clear()
