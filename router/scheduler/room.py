@@ -60,8 +60,9 @@ class Plan:
         waiter.blockers = tuple(chosen)
         cause = cause_for(waiter, Reason.CAPACITY if need.slots > 0 else Reason.BUDGET)
         if not self._is_time_to_drain(waiter, chosen):
-            lower = [row for row in candidates if victims.is_idle(row) or victims.outranks(waiter, row)]
-            chosen = victims.choose(table, lower, self.sizes, need)
+            # Workers that are busy with lower work need not be waited for, so see whether those would do.
+            lower = [row for row in candidates if victims.outranks(waiter, row) or victims.is_idle(row)]
+            chosen = victims.choose(table, lower, self.sizes, need) if lower else None
             if chosen is None or not self._is_time_to_drain(waiter, chosen):
                 if waiter.row.checked_at < waiter.since:
                     self._is_checked(waiter)  # now, so that a victim can be taken the moment that it is idle

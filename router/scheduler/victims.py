@@ -6,7 +6,7 @@ from enum import IntEnum
 from router.scheduler.policies import POLICIES
 from router.scheduler.policies.base import Candidate, Need, take_in_order
 from router.scheduler.records import Purpose, Row, Waiter, WorkerRecord
-from router.scheduler.states import Priority, State
+from router.scheduler.states import PRIORITIES, Priority, State
 from router.scheduler.table import Table
 
 # Low work leaves a model alone for this long after higher work used it, which covers a pause in a conversation.
@@ -65,7 +65,8 @@ def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
     # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
     if is_held_up(worker) and worker.growth and worker.growth.waiter and worker.growth.waiter.order < waiter.order:
         return False
-    return all(_has_outwaited(table, waiter, victim, higher) for higher in Priority if higher < waiter.priority)
+    higher = (priority for priority in PRIORITIES.values() if priority < waiter.priority)
+    return all(_has_outwaited(table, waiter, victim, priority) for priority in higher)
 
 
 def _is_unwanted(row: Row) -> bool:
@@ -90,8 +91,10 @@ def _has_outwaited(table: Table, waiter: Waiter, victim: Row, higher: Priority) 
 
 def outranks(waiter: Waiter, victim: Row) -> bool:
     """Whether the victim has work, and all of it is of a lower priority than the waiter's."""
-    highest = next((priority for priority in Priority if victim.has_work(priority)), None)
-    return highest is not None and waiter.priority < highest
+    for priority in PRIORITIES.values():
+        if victim.has_work(priority):
+            return waiter.priority < priority
+    return False
 
 
 def choose(table: Table, rows: Sequence[Row], sizes: Mapping[Row, int], need: Need) -> list[Row] | None:
@@ -100,6 +103,8 @@ def choose(table: Table, rows: Sequence[Row], sizes: Mapping[Row, int], need: Ne
     Those already draining come before other busy ones. Otherwise the choice could hop from one busy worker to
     another, and none would ever finish its drain.
     """
+    if len(rows) < need.slots:
+        return None
     tiers = {row: tier(row) for row in rows}
     for highest in sorted({Tier.PREFETCHED, *tiers.values()}):
         pool = [row for row in rows if tiers[row] <= highest]
