@@ -23,11 +23,13 @@ def admit(table: Table, arrival: Arrived) -> Ticket | None:
     table.tickets[ticket.id] = ticket, row
     table.demand.count(row.use)
     note_asked_for(table, row)
-    if arrival.uncapped and row.worker and row.state is State.READY:
-        table.grant(ticket, row.worker)
+    worker = row.worker if row.state is State.READY else None
+    # With nobody waiting and more than one place free, the queue has nothing to decide.
+    if worker and (arrival.uncapped or (not row.queue and len(worker.leases) + 1 < row.profile.max_concurrency)):
+        table.grant(ticket, worker)
     else:
         row.queue.add(ticket)
-    table.touch(row)
+        table.touch_requests(row)
     return ticket
 
 

@@ -63,6 +63,7 @@ class Scheduler:
         table = self.table
         while table.touched:
             touched, table.touched = table.touched, {}
-            for row in touched:
-                lifecycle.advance(table, row)
+            for row, has_changed in touched.items():
+                if has_changed:
+                    lifecycle.advance(table, row)
                 tending.tend(table, row)

@@ -49,7 +49,7 @@ class Facts:
                 worker.last_used_at = worker.last_ended_at[ticket.priority] = table.now
             else:
                 row.queue.remove(ticket)
-            table.touch(row)
+            table.touch_requests(row)
 
     def _configured(self, event: events.Configured) -> None:
         table = self._table

@@ -35,6 +35,8 @@ def advance(table: Table, row: Row) -> None:
             _follow_run(table, row, worker)
         elif worker.report is Report.GONE:
             _release(table, row, worker)
+        if row.state is State.READY and row.intent in (Intent.WISH, Intent.PRELOAD):
+            row.intent, worker.last_used_at = Intent.NONE, table.now
     if row.worker is None and row.state is not State.DOWNLOADING:
         _settle(table, row)
 

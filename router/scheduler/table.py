@@ -27,7 +27,7 @@ class Table:
         self.shutdown_at: float | None = None
         # What the next pass has to look at, and what it has decided so far.
         self.arrival: Arrived | None = None
-        self.touched: dict[Row, None] = {}
+        self.touched: dict[Row, bool] = {}  # with whether more than its requests have changed
         self.replan = False
         self.replan_at = math.inf
         self.commands: list[Command] = []
@@ -111,7 +111,11 @@ class Table:
     # Workers
 
     def touch(self, row: Row) -> None:
-        self.touched[row] = None
+        self.touched[row] = True
+
+    def touch_requests(self, row: Row) -> None:
+        """Like `touch`, but spares every request the cost of checking the model's state again."""
+        self.touched.setdefault(row, row.state is State.LOADING)
 
     def move(self, row: Row, state: State) -> None:
         if state not in TRANSITIONS[row.state]:

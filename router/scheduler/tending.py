@@ -6,25 +6,27 @@ from router.scheduler.records import Intent, Purpose, Row, Waiter, WorkerRecord
 from router.scheduler.states import PRIORITIES, Priority, Reason, State
 from router.scheduler.table import Table
 
+_NEEDS_A_WORKER = (State.UNLOADED, State.FAILED, State.STOPPING)
+
 
 def tend(table: Table, row: Row) -> None:
-    if worker := row.worker:
-        if row.state is State.READY:
+    worker = row.worker
+    if worker and row.state is State.READY:
+        if row.queue:
             serve(table, row, worker)
-            _expire(table, row, worker)
-        elif row.state is State.DRAINING:
-            _end_drain(table, row, worker)
+        if not worker.leases and table.is_due(row, worker.last_used_at + row.idle_ttl_seconds):
+            table.stop(row, Cause(Reason.IDLE))
+    elif worker and row.state is State.DRAINING:
+        _end_drain(table, row, worker)
     if row.queue and row.state not in (State.DOWNLOADING, State.LOADING):
         _time_out(table, row)
-    if row.state in (State.UNLOADED, State.FAILED, State.STOPPING):
+    if row.state in _NEEDS_A_WORKER:
         _stand_in_line(table, row, _purpose_of_load(table, row))
         if row.removed and row.worker is None and row.check_began_at is None and table.rows.get(row.name) is row:
             del table.rows[row.name]
 
 
 def serve(table: Table, row: Row, worker: WorkerRecord) -> None:
-    if row.intent in (Intent.WISH, Intent.PRELOAD) and worker.departure is None:
-        row.intent, worker.last_used_at = Intent.NONE, table.now
     while row.queue and len(worker.leases) < row.profile.max_concurrency:
         lowest = Priority.NORMAL if _is_place_kept_from_low(table, row, worker) else Priority.LOW
         if (ticket := row.queue.take(table.now, row.ageing_step_seconds, lowest)) is None:
@@ -40,11 +42,6 @@ def _is_place_kept_from_low(table: Table, row: Row, worker: WorkerRecord) -> boo
     if worker.running[Priority.LOW] == len(worker.leases):
         return True
     return not table.is_due(row, oldest.arrived_at + row.ageing_step_seconds)
-
-
-def _expire(table: Table, row: Row, worker: WorkerRecord) -> None:
-    if not worker.leases and table.is_due(row, worker.last_used_at + row.idle_ttl_seconds):
-        table.stop(row, Cause(Reason.IDLE))
 
 
 def _end_drain(table: Table, row: Row, worker: WorkerRecord) -> None:

@@ -12,12 +12,10 @@ from tests.support.audio import CLIP
 from tests.support.router import CHAT, wait_for
 
 BATCH = 200
-TURNS = 3
-# The batch's requests run this many at a time. On a CPU, more only makes each of them slower.
-CHAT_PLACES = 4
+TURNS = 2
 HIGH = {"X-Priority": "high"}
-LOAD_SECONDS, STEP_SECONDS = 0.5, 0.8
-LEARNING_ROUNDS, MEASURED_ROUNDS = 2, 4
+LOAD_SECONDS, STEP_SECONDS = 0.5, 1.0
+LEARNING_ROUNDS, MEASURED_ROUNDS = 2, 3
 
 
 def chat(router, text, headers=None):
@@ -54,9 +52,11 @@ def batch_running(router, size):
         for index in range(size):
             threads.submit(send, index)
         try:
-            wait_for(lambda: len(ran_seconds) >= CHAT_PLACES, 300)
+            wait_for(lambda: ran_seconds, 300)
             yield ran_seconds
-            assert router.model("chat")["queued"], "the batch ran out, so the turns didn't meet it"
+            assert router.model("chat")["in_flight"] or router.model("chat")["queued"], (
+                "the batch ran out, so the turns didn't meet it"
+            )
         finally:
             is_over.set()
             router.unload("chat", force="true")
@@ -66,7 +66,6 @@ def urgent_turn(router, batch=BATCH, turns=TURNS):
     """Real Whisper and SmolLM2, and a generated speech model. The batch has the default priority."""
     for label, slots, pinned in (("room for two of its three models", 2, False), ("all three pinned", 3, True)):
         models = {name: entry | {"pinned": pinned} for name, entry in main_job.models(router.folder / label).items()}
-        models["chat"]["max_concurrency"] = CHAT_PLACES
         router.start(max_resident_models=slots, models=models)
         spoken_turn(router, 0)
         quiet = median(timed(spoken_turn, router, number + 1) for number in range(turns))

@@ -7,7 +7,7 @@ import argparse
 import sys
 import tempfile
 
-from tests.bench import conversation_speed, dialect_speed, inference_speed, proxy_speed, swap_speed
+from tests.bench import conversation_speed, dialect_speed, inference_speed, priority_speed, proxy_speed, swap_speed
 from tests.support.router import Router
 
 BENCHMARKS = {
@@ -23,6 +23,8 @@ BENCHMARKS = {
         proxy_speed.stream_delay,
         proxy_speed.interference,
         inference_speed.transcription,
+        priority_speed.urgent_turn,
+        priority_speed.pipeline,
         proxy_speed.idle,
     )
 }

@@ -6,7 +6,9 @@ from tests.support.world import GB, World, profile
 
 
 def budget(gigabytes, *names, **limits):
-    return World(*(profile(name, 2) if isinstance(name, str) else name for name in names), budget_bytes=gigabytes * GB, **limits)
+    return World(
+        *(profile(name, 2) if isinstance(name, str) else name for name in names), budget_bytes=gigabytes * GB, **limits
+    )
 
 
 def allowed(world, model):
