@@ -15,7 +15,7 @@ from router.config.resolved import HUB_ID
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
 from router.models import hub, llama_cpp
-from router.models.download import Order, download
+from router.models.download import DownloadOrder, download
 from router.models.locate import Located, find
 from router.models.names import Names, listed_models
 
@@ -40,20 +40,20 @@ def fetch(model: Model) -> None:
     entry = model.entry
     if entry.model and not model.folder:
         before = hub.cached_snapshot(entry.model, entry.revision)
-        size_bytes = _download(model, Order(entry.model, entry.revision, entry.trust_remote_code))
+        size_bytes = _download(model, DownloadOrder(entry.model, entry.revision, entry.trust_remote_code))
         title = model.name if model.name == entry.model else f"{model.name} ({entry.model})"
         was_current = before == hub.cached_snapshot(entry.model, entry.revision)
         say(f"{title} is up to date" if was_current else f"downloaded {title}: {size(size_bytes)}")
     files = find(model) if entry.model else None
     if isinstance(files, Located) and files.to_fetch:
-        _download(model, Order(files.to_fetch.repo_id, only=files.to_fetch.files))
+        _download(model, DownloadOrder(files.to_fetch.repo_id, only=files.to_fetch.files))
         say(f"downloaded the tokenizer that {model.name} lacks, from {files.to_fetch.repo_id}")
     elif model.folder or not entry.model:
         source = "on disk" if model.folder else "a command" if entry.command else "a url"
         say(f"{model.name} is {source}, so there is nothing to download")
 
 
-def _download(model: Model, order: Order) -> float | None:
+def _download(model: Model, order: DownloadOrder) -> float | None:
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     columns = (label, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
 from router.config.problems import Problem
-from router.config.resolved import LATEST, matches
+from router.config.resolved import LATEST, is_name, matches
 from router.config.schema import PRIORITIES, Entry, KeyItem, Settings
 from router.config.variables import PORT
 from router.errors import did_you_mean
@@ -24,12 +24,12 @@ _SHELL_WORDS = {"&&", "||", "|", ";", ">", ">>", "2>&1", "&"}
 def check(settings: Settings) -> Iterator[Problem]:
     owners = {name: name for name in settings.models}
     for name, entry in settings.models.items():
-        if not name.strip() or not name.isprintable():
+        if not is_name(name):
             yield Problem(("models", name), "a model's name must be printable and not blank")
         for key, message in _check_entry(entry):
             yield Problem(("models", name, key), message)
         for alias in entry.aliases:
-            if not alias.strip() or not alias.isprintable():
+            if not is_name(alias):
                 yield Problem(("models", name, "aliases"), "an alias must be printable and not blank")
             if alias in owners:
                 taken = "the name of a model" if owners[alias] == alias else f"an alias of {owners[alias]!r}"
@@ -59,7 +59,7 @@ def _check_keys(settings: Settings, names: Collection[str]) -> Iterator[Problem]
             place = (section, index)
             if not _KEY.fullmatch(item.key):
                 yield Problem(place, "a key must be ASCII without spaces, and not empty")
-            elif item.name is not None and not (item.name.strip() and item.name.isprintable() and len(item.name) <= 64):
+            elif item.name is not None and not (is_name(item.name) and len(item.name) <= 64):
                 yield Problem((*place, "name"), "a key's name must be printable, and of 1 to 64 characters")
             elif item.name == item.key:
                 yield Problem((*place, "name"), "the name shows in metrics and logs, so it must not be the key")

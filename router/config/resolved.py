@@ -38,6 +38,12 @@ def absolute(path: str, base: Path) -> Path:
     return Path(os.path.realpath(base / os.path.expanduser(path)))
 
 
+def is_name(text: str) -> bool:
+    """Printable and not blank. The two joiners are parts of emoji, and of words in Persian and Indic scripts."""
+    visible = text.replace("\u200c", "").replace("\u200d", "")
+    return bool(visible.strip()) and visible.isprintable()
+
+
 def _is_local(path: Path) -> bool:
     return path.suffix == ".gguf" or os.path.isdir(path)
 

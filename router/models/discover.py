@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from router.config import Config, Model
-from router.config.resolved import HUB_ID
+from router.config.resolved import HUB_ID, is_name
 from router.config.schema import Entry
 from router.models import hub, llama_cpp, weights
 from router.models.locate import Finding, Located, find, why_unusable
@@ -76,7 +76,7 @@ def scan(config: Config, place: Place, earlier: Mapping[str, Found] | None = Non
                 # A cause may lie outside the folder, such as a program that has been installed since.
                 if old and old.listing == listing and not old.problem:
                     yield old
-                elif own_name.isprintable():
+                elif is_name(own_name):
                     model = llama_cpp.served(config.model(own_name, Entry(model=own_source), listed=False))
                     yield Found(model, find(model), place, own_source, group, listing)
 

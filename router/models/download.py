@@ -1,6 +1,6 @@
 """Downloading a model. The router runs this as a process, which keeps the hub's client out of its memory and GIL.
 
-`python -m router.models.download ORDER` takes an `Order` as JSON, and prints its progress or error as JSON lines.
+`python -m router.models.download ORDER` takes a `DownloadOrder` as JSON, and prints progress as JSON lines.
 """
 
 import json
@@ -32,7 +32,7 @@ class DownloadFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
+class DownloadOrder:
     repo_id: str
     revision: str | None = None
     with_code: bool = False
@@ -48,7 +48,7 @@ def wanted_files(names: list[str], with_code: bool) -> list[str]:
 
 
 def download(
-    order: Order, report: Callable[[int, int], None], *, token: str | None = None, endpoint: str | None = None
+    order: DownloadOrder, report: Callable[[int, int], None], *, token: str | None = None, endpoint: str | None = None
 ) -> None:
     """`report` is called with the bytes done and the total, from several threads. Neither figure ever falls."""
     from huggingface_hub import HfApi, errors
@@ -77,7 +77,7 @@ def download(
         raise DownloadFailed(f"the hub can't be reached ({cause})" if is_offline else cause) from error
 
 
-def _add_files(api: "HfApi", order: Order) -> None:
+def _add_files(api: "HfApi", order: DownloadOrder) -> None:
     # From the version that is cached, if one is: the newest would take its place, and have no weights.
     cached = hub.snapshot(order.repo_id)
     for name in order.only:
@@ -86,7 +86,7 @@ def _add_files(api: "HfApi", order: Order) -> None:
         )
 
 
-def _list_files(api: "HfApi", order: Order) -> tuple[str, dict[str, int]]:
+def _list_files(api: "HfApi", order: DownloadOrder) -> tuple[str, dict[str, int]]:
     """The commit, and the size of each file to fetch."""
     from huggingface_hub import hf_hub_url
 
@@ -107,7 +107,7 @@ def _list_files(api: "HfApi", order: Order) -> tuple[str, dict[str, int]]:
     return info.sha, {name: listed[name] or 0 for name in names}
 
 
-def _download(api: "HfApi", order: Order, report: Callable[[int, int], None]) -> None:
+def _download(api: "HfApi", order: DownloadOrder, report: Callable[[int, int], None]) -> None:
     repo_id = order.repo_id
     commit, sizes = _list_files(api, order)
     done, total_bytes = dict.fromkeys(sizes, 0), sum(sizes.values())
@@ -162,7 +162,7 @@ def _silent_bar(moved_to: Callable[[int], None]) -> Any:
     return Bar
 
 
-def _main(order: Order) -> None:
+def _main(order: DownloadOrder) -> None:
     """The download has a thread, and this one prints its latest figures at a steady pace."""
     latest: dict[str, int] = {}
     printed: dict[str, int] = {}
@@ -182,4 +182,4 @@ def _main(order: Order) -> None:
 
 
 if __name__ == "__main__":
-    _main(Order(**json.loads(sys.argv[1])))
+    _main(DownloadOrder(**json.loads(sys.argv[1])))

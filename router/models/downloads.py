@@ -10,10 +10,12 @@ from pathlib import Path
 
 from router.clock import Clock
 from router.config import Model
-from router.models.download import NO_SUCH_MODEL, Order
+from router.models import hub
+from router.models.download import NO_SUCH_MODEL, DownloadOrder
 from router.models.locate import Located, NoSuchModel, Unusable, find
 from router.processes.launcher import PYTHON_MODULE, Launcher
 from router.processes.process import Process
+from workers.contract.speech import Processor
 
 MOST_UNLISTED_AT_ONCE = 4  # each is a process, and clients can make up any number of names
 NICENESS = 10
@@ -39,6 +41,11 @@ def _lower_priority(pid: int) -> None:
         Path(f"/proc/{pid}/autogroup").write_text(str(NICENESS))  # Linux ranks sessions first, and it has its own
 
 
+def _size_of(processor: Processor) -> int:
+    folder = hub.snapshot(processor.repo_id)
+    return sum((folder / name).stat().st_size for name in processor.files) if folder else 0
+
+
 class Downloads:
     def __init__(self, launcher: Launcher, clock: Clock) -> None:
         self._launcher, self._clock = launcher, clock
@@ -54,15 +61,18 @@ class Downloads:
             async with contextlib.nullcontext() if model.listed else self._places:
                 files = await asyncio.to_thread(find, model)
                 if entry.model and not model.folder and not isinstance(files, Located):
-                    await self._run(model, Order(entry.model, entry.revision, entry.trust_remote_code), progress)
+                    await self._run(
+                        model, DownloadOrder(entry.model, entry.revision, entry.trust_remote_code), progress
+                    )
                     files = await asyncio.to_thread(find, model)
                 if isinstance(files, Located) and files.to_fetch:
-                    await self._run(model, Order(files.to_fetch.repo_id, only=files.to_fetch.files), progress)
+                    await self._run(model, DownloadOrder(files.to_fetch.repo_id, only=files.to_fetch.files), progress)
+                    return progress.total_bytes or await asyncio.to_thread(_size_of, files.to_fetch)
         finally:
             del self.progress[model.name]
-        return progress.total_bytes or (files.weights.size_bytes if isinstance(files, Located) else 0)
+        return progress.total_bytes
 
-    async def _run(self, model: Model, order: Order, progress: Progress) -> None:
+    async def _run(self, model: Model, order: DownloadOrder, progress: Progress) -> None:
         command = [*PYTHON_MODULE, "router.models.download", json.dumps(dataclasses.asdict(order))]
         # The token and endpoint may be the model's own, but the cache must be where the router looks.
         env = {name: value for name, value in model.entry.env.items() if name in ("HF_TOKEN", "HF_ENDPOINT")}

@@ -21,6 +21,9 @@ class Prepared:
     sizing: Sizing
     profiles: dict[str, Profile]  # of all but `url` models
 
+    def changed_from(self, published: Mapping[str, Profile]) -> dict[str, Profile]:
+        return {name: profile for name, profile in self.profiles.items() if profile != published.get(name)}
+
 
 def prepare(config: Config, learned: Learned, known: Mapping[str, tuple[str, Located]] | None = None) -> Prepared:
     """Raises ConfigError. A model in `known`, which has its identity and files, isn't read again unless it changed."""

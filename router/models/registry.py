@@ -39,22 +39,23 @@ class Registry:
         known = {name: (self.models[name].identity, files) for name, files in self.located.items()}
         published, working_set_bytes = dict(self._published), self._learned.working_set_bytes
         new = await asyncio.to_thread(prepare, config, self._learned, known)
+        changed = await asyncio.to_thread(new.changed_from, published)
         for name, problem in new.problems.items():
             log.warning("%s can't be loaded: %s", name, problem)
         self._keep_unlisted(new.names, new.models)
         # The loop went on while the thread worked, so what was read or learned of a model meanwhile is the newer.
         newer = {name for name, profile in self._published.items() if profile is not published.get(name)}
-        for name in newer | (new.models.keys() - config.models.keys()):
-            new.profiles.pop(name, None)
-            if name in new.models and name in self.located and self.is_current(new.models[name]):
+        newer |= new.models.keys() - config.models.keys()
+        for name in newer & new.models.keys() & self.located.keys():
+            if self.is_current(new.models[name]):
                 new.located[name] = self.located[name]
         is_sized = working_set_bytes == self._learned.working_set_bytes
         self.config, self._sizing = config, new.sizing if is_sized else Sizing(config, self._learned, new.located)
         self._discovery = Discovery(config, self._take_discovered, self._discovery)
         removed = self._replace(new.names, new.models, new.located)
-        profiles = [*new.profiles.values(), *self._profiles(name for name in self.models if name not in new.profiles)]
-        changed = tuple(profile for profile in profiles if profile != self._published.get(profile.name))
-        self._publish(Configured(changed, removed, self._sizing.limits()))
+        again = [name for name in self.models if name in newer or name in self._discovered]
+        changed |= {each.name: each for each in self._profiles(again)}
+        self._publish(Configured(tuple(changed.values()), removed, self._sizing.limits()))
         self._discovery.begin()
 
     async def refresh(self) -> None:
@@ -158,8 +159,8 @@ class Registry:
         removed = self._replace(Names(self.config, models.values()), models, located)
         changed = [
             name
-            for name in self._discovered
-            if old_models.get(name) is not self.models[name] or old_located.get(name) is not self.located[name]
+            for name, model in self.models.items()
+            if old_models.get(name) is not model or old_located.get(name) is not self.located.get(name)
         ]
         if changed or removed:
             self._publish(Configured(self._profiles(changed), removed))

@@ -26,6 +26,8 @@ class Sizing:
         self._config, self._learned = config, learned
         self.budget_bytes = self._budget_bytes()
         self._pins = {name: located.get(name) for name, model in config.models.items() if model.entry.pinned}
+        is_open = bool(config.allow_unlisted) or config.discover is not None
+        self._can_use_spare = is_open or any(map(_uses_spare, config.models.values()))
 
     def _budget_bytes(self) -> float:
         if self._config.settings.memory_budget is not None:
@@ -34,16 +36,14 @@ class Sizing:
         return min(share, self._learned.working_set_bytes or share)
 
     def limits(self) -> Limits:
-        config, settings = self._config, self._config.settings
-        is_open = bool(config.allow_unlisted) or config.discover is not None
-        can_use_spare = is_open or any(map(_uses_spare, config.models.values()))
+        settings = self._config.settings
         return Limits(
             max_resident=settings.max_resident_models or math.inf,
             budget_bytes=self.budget_bytes,
             pressure_threshold_bytes=settings.memory_pressure_threshold,
             policy=settings.eviction,
             fair_wait_seconds=settings.fair_wait,
-            spares=settings.spare_workers if can_use_spare else 0,
+            spares=settings.spare_workers if self._can_use_spare else 0,
             prefetch=settings.prefetch,
         )
 

@@ -55,7 +55,8 @@ def test_every_command_and_flag_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text()
     commands = typer.main.get_command(app).commands
     flags = {flag for each in commands.values() for param in each.params for flag in param.opts if flag[0] == "-"}
-    assert not {word for word in (*flags, *(f"mlx-swap {name}" for name in commands)) if word not in manual}
+    assert not {flag for flag in flags if flag not in manual}
+    assert not {name for name in commands if not re.search(rf"(`|mlx-swap ){name}\b", manual)}
 
 
 def test_the_manuals_registries_load(read):

@@ -83,6 +83,12 @@ def test_names_stay_text_whatever_they_look_like(read):
     assert config.models["no"].entry.env == {"DEBUG": "1", "FAST": "true"}
 
 
+def test_a_name_may_have_a_joiner(read):
+    name = "\U0001f469\u200d\U0001f4bb"
+    config = read(f"api_keys: [{{key: k, name: {name}}}]\nmodels: {{{name}: {{model: a/b}}}}")
+    assert (config.keys[0].name, list(config.models)) == (name, [name])
+
+
 def test_request_defaults_are_typed_as_in_json(read):
     config = read("models: {a: {model: a/b, aliases: {b: {language: no, speed: 0.9, stream: true, voice: '7'}}}}")
     assert config.models["a"].entry.aliases["b"] == {"language": "no", "speed": 0.9, "stream": True, "voice": "7"}

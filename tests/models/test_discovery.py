@@ -106,6 +106,17 @@ async def test_models_come_and_go_with_their_files_and_a_reload_drops_none(start
     assert not registry.profiles and not registry.models
 
 
+async def test_a_reload_tells_the_scheduler_of_changes_and_keeps_what_was_read_meanwhile(start, home):
+    models = {name: {"model": str(write_files(home / name, fake_model()))} for name in ("a", "b", "c")}
+    registry = await start(models=models)
+    before = dict(registry.profiles)
+    (home / "a/config.json").unlink()
+    changed = {"a": models["a"], "b": models["b"] | {"priority": "high"}, "c": {"url": "http://127.0.0.1:9"}}
+    await asyncio.gather(start(registry, models=changed), registry.relocate(registry.models["a"]))
+    assert before["a"].fetched and not registry.profiles["a"].fetched and registry.located["a"].damage
+    assert registry.profiles["b"].priority == "high" and "c" not in registry.profiles
+
+
 async def test_without_discover_a_404_says_how_to_allow_what_is_on_disk(start, home):
     put_in_cache(home / "hub", "acme/one", fake_model())
     write_files(home / ".lmstudio/models/studio/own", fake_model())

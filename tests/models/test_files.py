@@ -2,13 +2,17 @@
 
 import fcntl
 import sys
+from pathlib import Path
 
 import pytest
 
 from router.config import Config
 from router.config.schema import Entry, Settings
+from router.memory.learned import Learned
 from router.models import hub, resume
-from router.models.locate import Unusable, locate
+from router.models.locate import Located, Unusable, locate
+from router.models.sizing import Sizing
+from router.models.weights import Weights
 from tests.support.hub import fake_model, safetensors, write_files
 
 SNAPSHOT = "hub/models--acme--one/snapshots/abc"
@@ -107,3 +111,16 @@ def test_abandoned_parts_are_removed_but_not_one_that_is_being_written(find, tmp
         fcntl.flock(lock, fcntl.LOCK_EX)
         resume.remove_parts("acme/one")
     assert [path.name for path in (tmp_path / blobs).iterdir()] == ["live.2.incomplete"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "kind", "released"),
+    [
+        ({"model": "a/b", "options": {"float32": False}}, "chat", "1409acf1c2ccd87933a0"),
+        ({"command": ["serve", "${PORT}"], "apis": ["chat"]}, None, "f1cd1d17d4aa4f2acedc"),
+    ],
+)
+def test_a_fingerprint_is_as_first_released_so_that_learned_sizes_still_count(tmp_path, entry, kind, released):
+    config = Config(Settings(priority="low", prompt_store=False, discover=True), Path("/r/registry.yaml"))
+    files = Located(Weights(1, 0, (("/r/m", 1, 2),)), kind=kind)
+    assert Sizing(config, Learned(tmp_path), {}).fingerprint(config.model("a", Entry(**entry)), files) == released
