@@ -17,7 +17,7 @@ def warm(architecture: str | None, kind: str = "chat") -> Iterator[object]:
     yield from import_module("workers.text.engine").warm(kind, architecture)
     yield import_module("workers.text.api")
     yield from import_module("workers.text.request").warm()
-    yield from import_module("workers.text.upstream").warm(kind)
+    yield from import_module("workers.text.upstream").warm(kind, architecture)
 
 
 def serve(spec: LoadSpec, host: Host) -> None:

@@ -5,6 +5,7 @@ None of it is documented. Each name is looked up plainly, so that its loss is an
 
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,11 +22,13 @@ _PARSERS = frozenset(module.name for module in pkgutil.iter_modules(tool_parsers
 Render = Callable[..., str]
 
 
-def warm(kind: str) -> Iterator[object]:
+def warm(kind: str, architecture: str | None) -> Iterator[object]:
     for name in _PARSERS:
         yield import_module(f"mlx_lm.tool_parsers.{name}")
     if kind == "vlm":
         yield import_module("mlx_vlm.tools")
+        with suppress(ValueError):  # `settings` imports mlx-lm's module for the architecture, if there is one
+            yield architecture and utils._get_classes({"model_type": architecture})
 
 
 def settings(tokenizer: Any, folder: str) -> dict[str, Any]:

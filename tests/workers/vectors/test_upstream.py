@@ -18,9 +18,18 @@ from workers.contract import vectors
 from workers.vectors import upstream
 
 QWEN3 = {
-    **{"model_type": "qwen3", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16},
-    **{"num_attention_heads": 2, "num_key_value_heads": 2, "rms_norm_eps": 1e-6, "vocab_size": 49152},
-    **{"max_position_embeddings": 512, "rope_theta": 10000, "tie_word_embeddings": True},
+    "model_type": "qwen3",
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "head_dim": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-6,
+    "vocab_size": 49152,
+    "max_position_embeddings": 512,
+    "rope_theta": 10000,
+    "tie_word_embeddings": True,
 }
 
 
