@@ -17,7 +17,7 @@ MARGIN = 1.15
 # In a smaller step, what the formulas leave out would outweigh what they count.
 MEASURED_FROM_BYTES = 8 * 2**20
 # How many arrays of a layer's width are alive at once, for each token.
-LIVE_ACTIVATIONS = 6
+LIVE_ACTIVATIONS = 4
 # Metal computes attention for heads of these sizes without ever holding the scores.
 _FUSED_HEAD_SIZES = (64, 80, 128)
 # For audio, and for a vision model of unknown shape: the work as a multiple of the input.
