@@ -1,6 +1,7 @@
 """Ollama and llama.cpp's router, each on loopback with folders of its own, and with room for one of two models.
 
-The models, `a` and `b`, are both SmolLM2.
+The models, `a` and `b`, are both SmolLM2. From conda-forge, install the two programs in separate environments: in one,
+Ollama loads llama.cpp's libggml and crashes.
 """
 
 import contextlib
