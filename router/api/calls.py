@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from types import TracebackType
 from typing import Any
@@ -16,7 +16,7 @@ from router.errors import CLIENT_LEFT, ApiError
 from router.pool.lease import Lease
 from router.proxy.body import Body
 from router.proxy.call import UPSTREAM_PREFIX, Call, Outcome, read_call, read_form, read_upstream_call
-from router.proxy.caller import Caller
+from router.proxy.caller import ANYONE, Caller
 from router.proxy.exchange import Answer, exchange
 from router.proxy.json_fields import encode_json, read_json
 
@@ -24,14 +24,13 @@ log = logging.getLogger(__name__)
 
 JSON = "application/json"
 SOCKET_OPENED = 101
-_ANYONE = Caller()
 
 
 class Counted:
     """Around one request: gives it a body and an outcome, frees the first and counts the second."""
 
     def __init__(self, service: Service, route: str, caller: Caller, *, is_socket: bool = False) -> None:
-        self._service, self._caller, self._is_socket = service, caller, is_socket
+        self._service, self.caller, self._is_socket = service, caller, is_socket
         self.outcome = Outcome(route, service.pool.clock.now(), caller.key_name)
         self.body = new_body(service)
 
@@ -52,31 +51,24 @@ class Counted:
         self.body.close()
         self._service.forwarding -= not self._is_socket
         self._service.metrics.traffic.observe(outcome)
-        by_key = f" by key {outcome.key_name}" if outcome.key_name else ""
-        log.debug("%r for %s%s: %s", outcome.route[:100], outcome.model, by_key, outcome.status)
+        if log.isEnabledFor(logging.DEBUG):
+            by_key = f" by key {outcome.key_name}" if outcome.key_name else ""
+            log.debug("%r for %s%s: %s", outcome.route[:100], outcome.model, by_key, outcome.status)
+
+    def read(self, request: web.BaseRequest, name_fields: Sequence[str] = ("model",)) -> Awaitable[Call]:
+        """Take in the body and find the model, or raise ApiError."""
+        registry = self._service.pool.registry
+        if self.outcome.route.startswith(UPSTREAM_PREFIX):
+            return read_upstream_call(request, registry, self.caller, self.outcome, self.body)
+        return read_call(request, registry, self.caller, self.outcome, self.body, name_fields)
 
 
 @asynccontextmanager
 async def incoming(
     request: web.BaseRequest, service: Service, name_fields: Sequence[str] = ("model",)
 ) -> AsyncIterator[Call]:
-    """Take in the body and find the model, or raise ApiError."""
-    caller = guards.caller(request, service.pool.config)
-    with Counted(service, request.path, caller) as counted:
-        yield await read(request, service, caller, counted, name_fields)
-
-
-async def read(
-    request: web.BaseRequest,
-    service: Service,
-    caller: Caller,
-    counted: Counted,
-    name_fields: Sequence[str] = ("model",),
-) -> Call:
-    registry = service.pool.registry
-    if request.path.startswith(UPSTREAM_PREFIX):
-        return await read_upstream_call(request, registry, caller, counted.outcome, counted.body)
-    return await read_call(request, registry, caller, counted.outcome, counted.body, name_fields)
+    with Counted(service, request.path, guards.caller(request, service.pool.config)) as counted:
+        yield await counted.read(request, name_fields)
 
 
 @asynccontextmanager
@@ -88,7 +80,7 @@ async def ask(
     *,
     content_type: str = JSON,
     within: Call | None = None,
-    caller: Caller = _ANYONE,
+    caller: Caller = ANYONE,
     route: str | None = None,
 ) -> AsyncIterator[Answer]:
     """POST to a model as a client would. Enter it and read the answer in one task, which a cut interrupts.

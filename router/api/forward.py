@@ -4,15 +4,14 @@ import asyncio
 
 from aiohttp import WSMsgType, web
 
-from router.api import calls, guards
-from router.api.calls import Counted, incoming
+from router.api import guards
+from router.api.calls import SOCKET_OPENED, Counted
 from router.api.service import Service
 from router.dialects.errors import error_body
 from router.errors import ApiError
 from router.proxy import sockets
 from router.proxy.body import BLOCK_BYTES
 from router.proxy.call import Call, make_call, wants_socket
-from router.proxy.caller import Caller
 from router.proxy.exchange import exchange
 from router.proxy.json_fields import read_json
 from router.proxy.relay import Relay
@@ -23,10 +22,11 @@ FIRST_MESSAGE_SECONDS = 30.0
 
 
 async def forward(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    if wants_socket(request):
-        return await _forward_socket(request, service)
-    async with incoming(request, service) as call:
-        return await relay(request, service, call)
+    caller, is_socket = guards.caller(request, service.pool.config), wants_socket(request)
+    with Counted(service, request.path, caller, is_socket=is_socket) as counted:
+        if is_socket:
+            return await _relay_socket(request, service, counted)
+        return await relay(request, service, await counted.read(request))
 
 
 async def relay(request: web.BaseRequest, service: Service, call: Call) -> web.StreamResponse:
@@ -41,32 +41,30 @@ async def relay(request: web.BaseRequest, service: Service, call: Call) -> web.S
         return await client.break_off(error_body(request.path, error))
 
 
-async def _forward_socket(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    caller = guards.caller(request, service.pool.config)
-    with Counted(service, request.path, caller, is_socket=True) as counted:
-        if not web.WebSocketResponse().can_prepare(request):
-            raise ApiError(400, "invalid_handshake", "This is not a valid WebSocket handshake.")
-        bridge = sockets.SocketRelay(request, service.switchboard)
-        try:
-            if request.path == NAMED_LATER_ROUTE:
-                client = await bridge.accept(sockets.protocols_without_key(request)[:1])
-                call = await _read_first_message(request, service, client, caller, counted)
-            else:
-                call = await calls.read(request, service, caller, counted)
-            counted.outcome.status = calls.SOCKET_OPENED
-            await bridge.run(call)
-        except ApiError as error:
-            if bridge.client is None:
-                raise
-            counted.outcome.status = error.status
-            error.message = caller.censor(error.message, service.pool.registry.names)
-            await sockets.close_with_error(bridge.client, error)
-        assert bridge.client is not None
-        return bridge.client
+async def _relay_socket(request: web.BaseRequest, service: Service, counted: Counted) -> web.StreamResponse:
+    if not web.WebSocketResponse().can_prepare(request):
+        raise ApiError(400, "invalid_handshake", "This is not a valid WebSocket handshake.")
+    bridge = sockets.SocketRelay(request, service.switchboard)
+    try:
+        if request.path == NAMED_LATER_ROUTE:
+            client = await bridge.accept(sockets.protocols_without_key(request)[:1])
+            call = await _read_first_message(request, service, client, counted)
+        else:
+            call = await counted.read(request)
+        counted.outcome.status = SOCKET_OPENED
+        await bridge.run(call)
+    except ApiError as error:
+        if bridge.client is None:
+            raise
+        counted.outcome.status = error.status
+        error.message = counted.caller.censor(error.message, service.pool.registry.names)
+        await sockets.close_with_error(bridge.client, error)
+    assert bridge.client is not None
+    return bridge.client
 
 
 async def _read_first_message(
-    request: web.BaseRequest, service: Service, client: web.WebSocketResponse, caller: Caller, counted: Counted
+    request: web.BaseRequest, service: Service, client: web.WebSocketResponse, counted: Counted
 ) -> Call:
     problem = ApiError(400, "missing_model", 'The first message must be a JSON object, like {"model": "whisper"}.')
     try:
@@ -79,4 +77,4 @@ async def _read_first_message(
         raise problem
     counted.body.append(text.encode())
     fields = await read_json(counted.body)
-    return await make_call(request, service.pool.registry, caller, counted.outcome, counted.body, fields)
+    return await make_call(request, service.pool.registry, counted.caller, counted.outcome, counted.body, fields)

@@ -10,7 +10,7 @@ from router.config import Config, Key
 from router.config.resolved import is_loopback
 from router.config.schema import PRIORITIES
 from router.errors import ApiError
-from router.proxy.caller import Caller, key_digest
+from router.proxy.caller import ANYONE, Caller, key_digest
 from router.proxy.sockets import KEY_PROTOCOL, offered_protocols
 
 _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
@@ -40,6 +40,8 @@ def caller(request: web.BaseRequest, config: Config) -> Caller:
     priority = request.headers.get("X-Priority", "").strip().lower() or None
     if priority and priority not in PRIORITIES:
         raise ApiError(400, "invalid_priority", f"X-Priority must be high, normal or low, not {priority[:40]!r}.")
+    if not (key or priority):
+        return ANYONE
     return Caller(key, key is None or key.admin or not config.settings.admin_keys, priority)
 
 

@@ -70,11 +70,8 @@ class Call:
 
     @property
     def builtin_path(self) -> str:
-        path = unquote(self.raw_path)
+        path = unquote(self.raw_path) if "%" in self.raw_path else self.raw_path
         return BUILTIN_PATHS.get(path, path)
-
-    def query(self) -> UrlEncodedFields | None:
-        return _query_fields(self.raw_query)
 
 
 async def read_call(
@@ -102,7 +99,7 @@ async def make_call(
     name_fields: Sequence[str] = ("model",),
 ) -> Call:
     path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
-    query = _query_fields(raw_query)
+    query = query_fields(raw_query)
     values = (query.values if query else {}) | (fields.values if fields else {})
     name = next((values[field] for field in name_fields if field in values), None)
     if name is None:
@@ -111,7 +108,7 @@ async def make_call(
         raise _no_model(request, name, unread=fields is None and body.size > 0)
     target = await caller.find(registry, name)
     _check_path(request.path)
-    if priority := priority_of_tier(values.get("service_tier")):
+    if "service_tier" in values and (priority := priority_of_tier(values["service_tier"])):
         caller = dataclasses.replace(caller, priority=priority)
     if "keep_alive" in values:
         seconds = keep_alive_seconds(values["keep_alive"])
@@ -169,7 +166,7 @@ def keep_alive_seconds(value: Any) -> float:
     return math.inf if text.startswith("-") and seconds else seconds
 
 
-def _query_fields(raw_query: str) -> UrlEncodedFields | None:
+def query_fields(raw_query: str) -> UrlEncodedFields | None:
     return UrlEncodedFields(raw_query.encode(errors="replace")) if raw_query else None
 
 

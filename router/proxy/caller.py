@@ -81,9 +81,13 @@ class Caller:
     def priority_for(self, target: Target) -> str:
         """The request's, or else its alias's, its key's or its model's. The key's is also the ceiling."""
         entry, ceiling = target.model.entry, self.key.priority if self.key else None
-        tier, models_tier = target.defaults.get("service_tier"), entry.defaults.get("service_tier")
-        of_alias = target.priority or (priority_of_tier(tier) if tier != models_tier else None)
-        priority = self.priority or of_alias or ceiling or priority_of_tier(tier) or entry.priority
+        of_alias, of_model = target.priority, entry.priority
+        if by_default := priority_of_tier(tier := target.defaults.get("service_tier")):
+            if tier == entry.defaults.get("service_tier"):
+                of_model = by_default
+            else:
+                of_alias = of_alias or by_default
+        priority = self.priority or of_alias or ceiling or of_model
         return max(priority, ceiling, key=PRIORITIES.index) if ceiling else priority
 
     def censor(self, text: str, names: Names) -> str:
@@ -96,3 +100,6 @@ class Caller:
         for name in sorted(found, key=len, reverse=True):
             text = re.sub(rf"(?<![\w/.:-])'?{re.escape(name)}'?(?![\w/-]|[.:]\w)", _HIDDEN_MODEL, text)
         return text
+
+
+ANYONE = Caller()

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 
 import aiohttp
 
@@ -92,13 +91,8 @@ class Answer:
         return has_no_body or self.last_piece.rstrip().endswith(b"data: [DONE]") or await _still_serves(self._lease)
 
 
-@asynccontextmanager
-async def exchange(switchboard: Switchboard, call: Call) -> AsyncIterator[Answer]:
-    async with switchboard.reach(call, _send) as answer:
-        try:
-            yield answer
-        finally:
-            answer.close()
+def exchange(switchboard: Switchboard, call: Call) -> AbstractAsyncContextManager[Answer]:
+    return switchboard.reach(call, _send, Answer.close)
 
 
 async def _send(call: Call, lease: Lease) -> Answer:

@@ -19,8 +19,11 @@ _MODEL_HEADER, _PRIORITY_HEADER = istr(MODEL_HEADER), istr(PRIORITY_HEADER)
 
 
 def _passed(headers: CIMultiDictProxy[str], dropped: frozenset[str], prefix: str) -> CIMultiDict[str]:
-    passed = headers.copy()
-    for name in _dropped_among(tuple(headers), dropped, prefix):
+    names, passed = tuple(headers), headers.copy()
+    if len(names) < len(headers):  # of a name repeated in two spellings, aiohttp's client would send only the last
+        spellings = {name.lower(): name for name in names}
+        passed = CIMultiDict((spellings[name.lower()], value) for name, value in headers.items())
+    for name in _dropped_among(names, dropped, prefix):
         passed.popall(name, None)
     for options in headers.getall("Connection", ()):
         for name in options.split(","):

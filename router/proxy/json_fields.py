@@ -22,11 +22,11 @@ class JsonFields(Fields):
     def __init__(self, body: Body, members: Mapping[str, Any], spans: list[Span] | None = None) -> None:
         self.values = {name: members[name] for name in READ_FIELDS if members.get(name) not in (None, "")}
         self._body, self._spans = body, spans
-        given = members if spans is None else {span.name: None if span.blank else span for span in spans}
-        self._given = {name for name, value in given.items() if value is not None}
+        # Only the names are kept, since a parsed body may be many times its size, and may wait long.
+        self._given = set(members) if spans is None and None not in members.values() else None
 
     def has(self, name: str) -> bool:
-        return name in self._given
+        return super().has(name) if self._given is None else name in self._given
 
     def spans(self) -> list[Span]:
         if self._spans is None:  # only an edit needs them

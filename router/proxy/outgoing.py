@@ -9,7 +9,7 @@ from router.errors import ApiError
 from router.models.registry import Registry
 from router.proxy import headers
 from router.proxy.body import Splice, apply_splices
-from router.proxy.call import Call
+from router.proxy.call import Call, query_fields
 from router.proxy.form_fields import UrlEncodedFields
 from router.proxy.json_fields import JsonFields
 from workers.contract.kinds import KINDS, REQUIRED_FIELDS
@@ -41,7 +41,7 @@ def prepare(call: Call, priority: str) -> Outgoing:
 
 def _edits(call: Call) -> tuple[Sequence[Splice], str]:
     """The name and the defaults go in the body if it has fields, and otherwise in the query."""
-    model, defaults, fields, query = call.target.model, call.target.defaults, call.fields, call.query()
+    model, defaults, fields, query = call.target.model, call.target.defaults, call.fields, query_fields(call.raw_query)
     is_named = (fields and "model" in fields.values) or (query and "model" in query.values)
     name = model.entry.upstream_model or (None if is_named or model.builtin else call.name)
     if not (name or defaults):

@@ -51,7 +51,12 @@ class Switchboard:
 
     @asynccontextmanager
     async def reach(
-        self, call: Call, connect: Connect[Connection], *, only_loads: bool = False
+        self,
+        call: Call,
+        connect: Connect[Connection],
+        disconnect: Callable[[Connection], None] = lambda _: None,
+        *,
+        only_loads: bool = False,
     ) -> AsyncIterator[Connection]:
         """Hold a lease for the block, which gets what `connect` returns. What a worker has begun is never repeated."""
         workers_left, waited_seconds = MOST_WORKERS_TRIED, 0.0
@@ -67,7 +72,10 @@ class Switchboard:
                     del self._waiters[lease]
                     connection = await self._connect(call, lease, connect)
                     is_connected = True
-                    yield connection
+                    try:
+                        yield connection
+                    finally:
+                        disconnect(connection)
                 return
             except HandedBack:
                 await _pause_after_hand_back(lease)
@@ -116,8 +124,10 @@ class Switchboard:
         return isinstance(error, Moved) or (error.code == "model_not_found" and self._has_moved(call, lease))
 
     def _resolve(self, call: Call) -> None:
-        call.target = call.caller.resolve(self.pool.registry.names, call.name)
-        call.outcome.model = call.target.model.name
+        names = self.pool.registry.names
+        if names.targets.get(call.name) is not call.target:
+            call.target = call.caller.resolve(names, call.name)
+            call.outcome.model = call.target.model.name
 
     def _has_moved(self, call: Call, lease: Lease) -> bool:
         """Give the call the entry now in force, and say whether the lease is no longer the right one for it."""

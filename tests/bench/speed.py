@@ -25,6 +25,7 @@ BENCHMARKS = {
         inference_speed.transcription,
         priority_speed.urgent_turn,
         priority_speed.pipeline,
+        proxy_speed.large_registry,
         proxy_speed.idle,
     )
 }

@@ -225,3 +225,8 @@ def test_so_does_framing_that_breaks_once_the_body_is_being_read(router, rest):
         connection.sendall(b"1\r\n{\r\n" + rest)
         answer = read_answer(connection)
         assert (answer.status, b"invalid_body" in answer.read()) == (400, True)
+
+
+def test_a_header_sent_in_two_spellings_keeps_both_values(router):
+    seen = json.loads(exchange(router, head("GET /upstream/echo/x", [("X-Tag", "1"), ("x-tag", "2")])).content)
+    assert [value for name, value in seen["headers"] if name.lower() == "x-tag"] == ["1", "2"]
