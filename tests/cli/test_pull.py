@@ -79,6 +79,7 @@ def test_a_failed_update_leaves_the_cached_version_in_use(cli, hub):
     assert cached_snapshot("acme/one").name == new
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lists_sizes", [True, False])
 def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_stalled_download(cli, hub, lists_sizes):
     hub.publish("acme/one", fake_model(large=True))
@@ -102,6 +103,7 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_stalled_download(cli, hub, lis
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_spoilt", [False, True])
 def test_a_file_whose_transfer_failed_goes_on_where_it_stopped(cli, hub, is_spoilt):
     files = fake_model(large=True)

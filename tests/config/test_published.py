@@ -14,7 +14,7 @@ from router.config import Sources, load
 from router.config.schema import Entry, Settings, json_schema
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = [ROOT / f"config/{name}.yaml" for name in ("example", "voice-assistant", "many-voices", "llama-cpp")]
+EXAMPLES = sorted((ROOT / "config").glob("*.yaml"))
 SCHEMA = json.loads((ROOT / "config/registry.schema.json").read_text())
 
 
