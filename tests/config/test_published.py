@@ -27,7 +27,8 @@ def test_the_committed_schema_is_current():
 def test_an_example_loads_and_fits_the_schema_that_it_names(path):
     assert path.read_text().startswith("# yaml-language-server: $schema=registry.schema.json\n")
     Draft202012Validator(SCHEMA).validate(yaml.safe_load(path.read_text()))
-    assert load(Sources(path, environ={})).models
+    environ = {name: name.lower() for name in re.findall(r"\$\{(\w+_KEY)\}", path.read_text())}
+    assert load(Sources(path, environ=environ)).models
 
 
 @pytest.mark.parametrize(
