@@ -9,7 +9,8 @@ import pytest
 from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, Clients, post, said, user
 from tests.support.gguf import smollm_gguf
 from tests.support.models import MINILM, SMOLLM, snapshot
-from tests.support.router import Router
+from tests.support.router import CHAT, Router
+from tests.workers.vlm import samples
 
 pytestmark = pytest.mark.slow
 
@@ -108,6 +109,30 @@ def test_ollamas_embeddings_are_those_of_openais_route(served):
     assert (len(short), math.hypot(*short)) == (8, pytest.approx(1, abs=1e-3))
     with pytest.raises(ollama.ResponseError, match="longer than the 256 tokens"):
         clients.ollama.embed("minilm", "cat " * 600, truncate=False)
+
+
+def test_an_image_gives_the_same_answer_in_every_dialect_as_in_chat(router, tmp_path_factory):
+    folder = samples.tiny_smolvlm(tmp_path_factory.mktemp("vision"))
+    router.start(models={"eye": {"model": str(folder), "defaults": {"temperature": 0}}}, spare_workers=0)
+    answers = set()
+    for color in "white", "black":
+        url, text = samples.data_url(samples.png(color)), {"type": "text", "text": "What?"}
+        data = url.partition(",")[2]
+        block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+        body = {
+            "model": "eye",
+            "max_tokens": 6,
+            "messages": user([{"type": "image_url", "image_url": {"url": url}}, text]),
+        }
+        expected = router.client.post(CHAT, json=body).json()["choices"][0]["message"]["content"]
+        answers.add(expected)
+        for protocol, fields in {
+            RESPONSES: {"input": user([{"type": "input_image", "image_url": url}, text | {"type": "input_text"}])},
+            MESSAGES: {"messages": user([block, text])},
+            OLLAMA: {"messages": [{"role": "user", "content": "What?", "images": [data]}]},
+        }.items():
+            assert said(router, protocol, "eye", "", 6, **fields).text == expected
+    assert len(answers) == 2
 
 
 def test_llama_server_serves_every_dialect_through_its_chat_route(router, program):
