@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 
@@ -86,7 +85,7 @@ class Reply:
     async def follow(self, path: str, body: Body, stamp: Stamp) -> list[Piece]:
         """Ask the model and pass its answer on. Returns the last pieces, which the caller is to `add`."""
         reader = ChatReader(stamp.id)
-        async with self.ask(path, body) as answer:
+        async with ask(self._service, self._call.name, path, body, within=self._call) as answer:
             await raise_refusal(answer)
             self._headers["Server-Timing"] = answer.server_timing
             self._writer.waited_ns = round((answer.queue_seconds + answer.load_seconds) * 1e9)
@@ -94,9 +93,6 @@ class Reply:
             async for data in answer:
                 await self.add(reader.feed(data))
         return list(reader.close())
-
-    def ask(self, path: str, body: Body) -> AbstractAsyncContextManager[Answer]:
-        return ask(self._service, self._call.name, path, body, within=self._call)
 
     async def add(self, pieces: Iterable[Piece]) -> None:
         events: list[Json] = []

@@ -10,6 +10,7 @@ from router.dialects.documents import Json
 from router.errors import ApiError
 
 LARGEST_EVENT_BYTES = 16 * 2**20
+LARGEST_STREAM_BYTES = 256 * 2**20  # about a million tokens; a writer holds the answer until its end
 OVERFLOW = "context_length_exceeded"
 _LLAMA_SERVER_OVERFLOW = "exceed_context_size_error"
 
@@ -74,12 +75,16 @@ class ChatReader:
     def __init__(self, answer_id: str) -> None:
         self._answer_id = answer_id  # to name the calls of a server that doesn't
         self._unfinished_line = bytearray()
+        self._read_bytes = 0
         self._calls: dict[Any, _PartialCall] = {}
         self._finish_reason: str | None = None
         self._stop_sequence: str | None = None
         self._tokens = TokenCounts()
 
     def feed(self, data: bytes) -> Iterator[Piece]:
+        self._read_bytes += len(data)
+        if self._read_bytes > LARGEST_STREAM_BYTES:
+            raise _broken(f"a stream of over {LARGEST_STREAM_BYTES // 2**20} MiB")
         *lines, rest = data.split(b"\n")
         if lines and self._unfinished_line:
             lines[0] = bytes(self._unfinished_line) + lines[0]

@@ -102,6 +102,16 @@ def test_an_event_of_another_shape_is_the_servers_fault(event):
         translated(MESSAGES, [stream_of(event)])
 
 
+@pytest.mark.parametrize(
+    ("piece", "limit"), [(b"x" * 2**20, "16 MiB"), (b":" * 2**20 + b"\n", "256 MiB")], ids=["line", "all"]
+)
+def test_a_stream_without_an_end_is_given_up(piece, limit):
+    reader = ChatReader("id")
+    with pytest.raises(ApiError, match=limit):
+        for _ in range(300):
+            list(reader.feed(piece))
+
+
 def test_a_call_that_is_no_json_object_is_text_and_one_cut_short_is_left_out(protocol):
     for reason, text in ("tool_calls", 'f({"a":)'), ("length", ""):
         _, whole = translated(protocol, [stream_of(call("f", '{"a":'), chunk(reason))])

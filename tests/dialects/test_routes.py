@@ -37,6 +37,7 @@ def served(tmp_path_factory):
     models = {
         "m": entry | {"aliases": {"poet": {"temperature": 0.25}}, "upstream_model": "inner"},
         "never": entry,
+        "single": entry | {"max_concurrency": 1},
         "native": entry | {"apis": ["chat", "responses", "messages", "ollama"]},
         **{f"doomed-{name}": entry for name in ("responses", "messages", "ollama")},
     }
@@ -147,6 +148,7 @@ def test_a_silent_stream_gets_signs_of_life_and_then_its_answer_or_its_error(ser
             yield
             yield [*seen, *events]
 
+    (served.folder / "go").unlink(missing_ok=True)
     streams = [listen(each, "[wait]") for each in (RESPONSES, MESSAGES, OLLAMA)]
     streams.append(listen(RESPONSES, "[wait] [overflow]"))
     list(threads.map(next, streams))
@@ -242,6 +244,16 @@ def test_a_key_with_a_list_of_models_sees_and_uses_only_those(served, protocol):
         assert [each["name"] for each in served.client.get(path, headers=BOUNDED).json()["models"]] == ["poet:latest"]
     for path in protocol.path, "/api/show", "/api/pull":
         assert served.client.post(path, json={"model": "m", **protocol.body("a")}, headers=BOUNDED).status_code == 404
+
+
+def test_a_translated_request_waits_at_the_priority_it_asks_for(served, protocol, threads):
+    (served.folder / "go").unlink(missing_ok=True)
+    running = threads.submit(post, served, protocol, "single", "[wait]")
+    served.wait_until("single", in_flight=1)
+    waiting = threads.submit(post, served, protocol, "single", "a", service_tier="flex")
+    served.wait_until("single", queued_by_priority={"high": 0, "normal": 0, "low": 1})
+    (served.folder / "go").touch()
+    assert (running.result().status_code, waiting.result().status_code) == (200, 200)
 
 
 def test_an_empty_request_loads_a_model_and_only_an_admin_unloads_with_one(served):
