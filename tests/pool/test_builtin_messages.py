@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from router.pool import fleet
+from router.pool.builtin import BuiltinWorker
 from router.pool.reports import GuessSettled, StoreUsed, TokensUsed
 from tests.pool.support import Strings, quick, told, until, use
-from tests.support.models import SMOLLM, snapshot
+from tests.support.models import SMOLLM, WHISPER, snapshot
 from tests.support.router import is_running
 
 MB = 10**6
@@ -152,3 +153,17 @@ async def test_a_prefetch_is_journalled_and_its_use_is_reported(start_pool):
         await until(lambda: pool.view.state_of("b") == "unloaded")
     assert reports == [GuessSettled("b", used=True)]
     assert told(pool, "prefetching") == ["prefetching b, expecting 30 MB"]
+
+
+async def test_where_a_full_spare_has_no_room_one_imports_for_the_likeliest_model_alone(start_pool, monkeypatch):
+    warm, imports = BuiltinWorker.warm, []
+    monkeypatch.setattr(BuiltinWorker, "warm", lambda spare, targets: (imports.extend(targets), warm(spare, targets)))
+    models = {"whisper": {"model": str(snapshot(WHISPER)), "memory": "100MB"}, "chat": chat(), "next": quick("next")}
+    pool = await start_pool(memory_budget="140MB", spare_workers=1, max_resident_models=1, models=models)
+    await use(pool, "whisper")
+    await use(pool, "next")
+    await pool.unload("next", force=False)
+    (spare,) = await until(lambda: [each for each in pool.view.spares() if each["warmed"]])
+    await pool.apply(pool.config)
+    assert set(imports) == {("stt", "whisper")}
+    assert await use(pool, "whisper") == spare["pid"]
