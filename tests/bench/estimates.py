@@ -23,7 +23,7 @@ def watch(found):
     """Note each step's estimate and measurement in `found`, and correct nothing."""
 
     @contextmanager
-    def measuring(self, kind, estimated_bytes):
+    def measuring(self, kind, estimated_bytes, limit_bytes):
         before_bytes = mx.get_active_memory()
         mx.reset_peak_memory()
         yield

@@ -19,6 +19,7 @@ BENCHMARKS = {
         conversation_speed.after_swap,
         proxy_speed.request_cpu,
         inference_speed.tokens,
+        inference_speed.throughput,
         dialect_speed.dialects,
         proxy_speed.stream_delay,
         proxy_speed.interference,

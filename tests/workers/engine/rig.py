@@ -66,12 +66,15 @@ class Rig:
         self.make_way = False
         self.engine = engine.load(spec, self.host, EngineSettings(**settings))
         if room_bytes is not None:
-            self.ask(prompt(2), 2).tokens  # noqa: B018  whatever a first answer imports is part of the size at rest
+            assert self.ask(prompt(2), 2).tokens  # whatever a first answer imports is part of the size at rest
+            self.host.receive("forget")
+            self.save()  # its answer comes once the engine has let go of everything
             self.host.memory.loaded()
             self.resting_bytes = self.host.memory.held_bytes()
             self.host.memory.begin(self.resting_bytes)
             self.allow(room_bytes)
-            self.engine._floor.room.rest()
+            self.engine._loop.post(self.engine._floor.room.rest)
+            self.save()
 
     def allow(self, room_bytes, most_room_bytes=None, make_way=False):
         self.limit_bytes, self.make_way = self.resting_bytes + room_bytes, make_way

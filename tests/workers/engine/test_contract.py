@@ -71,11 +71,14 @@ def test_the_estimate_of_a_cache_is_its_size_and_at_most_one_step_of_growth(kind
         assert floor.prompts.size_bytes <= floor.costs.cache_bytes(303)
 
 
-def test_an_estimate_that_is_too_low_is_corrected_by_the_first_step(checkpoint):
+@pytest.mark.parametrize(("used", "allowed", "least", "most"), [(3, 1, 3, 4), (3, 4, 0.99, 1.01), (0.1, 1, 0.4, 0.5)])
+def test_an_estimate_rises_when_a_step_passes_its_limit_and_falls_by_half_at_most(
+    used, allowed, least, most, checkpoint
+):
     with Rig(checkpoint()) as rig:
         costs = rig.engine._floor.costs
     first_bytes = costs.step_bytes("read", 1024, 1024)
-    with costs.measuring("read", first_bytes):
-        mx.eval(mx.ones(int(3 * first_bytes), mx.uint8))
+    with costs.measuring("read", first_bytes, mx.get_active_memory() + allowed * first_bytes):
+        mx.eval(mx.ones(int(used * first_bytes), mx.uint8))
         mx.synchronize()
-    assert 3 * first_bytes < costs.step_bytes("read", 1024, 1024) < 4 * first_bytes
+    assert least < costs.step_bytes("read", 1024, 1024) / first_bytes < most

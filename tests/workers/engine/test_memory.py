@@ -115,6 +115,13 @@ def test_a_conversation_that_fits_only_once_goes_on_from_its_cache(wide):
         assert rig.ask([*prompt(260), 5, 6], 1).last.cached_tokens == 260
 
 
+def test_a_prompt_that_shares_little_with_the_entry_it_takes_does_not_keep_the_rest_of_it(wide):
+    with Rig(wide, room_bytes=POOL_BYTES + 26 * MB) as rig:
+        assert rig.ask(prompt(5), 1).tokens
+        later = rig.ask(prompt(40), 1)
+        assert (len(later.tokens), later.last.cached_tokens) == (1, 5)
+
+
 def test_steps_through_a_prompt_are_smaller_where_room_is_short(checkpoint, reference):
     folder = checkpoint(hidden_size=16, intermediate_size=8192)
     with Rig(folder, room_bytes=POOL_BYTES + 10 * MB, prefill_step_size=512) as rig:

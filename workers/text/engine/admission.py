@@ -13,6 +13,8 @@ from workers.text.engine.store import SavedPrompt
 
 # A prompt waits for another that is being read, if it then has this many fewer tokens to read itself.
 WORTH_WAITING_TOKENS = 64
+# Estimates move while a prompt is read. One that only just fitted would then fail after its prefill, and not before.
+SAFE_SHARE = 0.93
 
 
 class Admission:
@@ -46,9 +48,12 @@ class Admission:
     def too_large(self, job: Job, room_bytes: float) -> WorkerError:
         """For a prompt that needs more than `room_bytes`, which is all that there could ever be."""
         count, most_bytes = job.prompt_tokens, self._floor.host.memory.most_bytes
-        fitting = bisect.bisect(range(1, count), room_bytes, key=lambda tokens: self.least_bytes(job, tokens))
+        # The figure leaves a margin of its own, so that a prompt cut to it isn't refused again.
+        fitting = bisect.bisect(
+            range(1, count), SAFE_SHARE**2 * room_bytes, key=lambda tokens: self.least_bytes(job, tokens)
+        )
         advice = "Shorten it or send smaller media" if job.order.prompt.media else "Shorten it"
-        needed_bytes = most_bytes - room_bytes + self.least_bytes(job, count)
+        needed_bytes = most_bytes - room_bytes + self.least_bytes(job, count) / SAFE_SHARE
         return WorkerError(
             f"The prompt has {count} tokens, and there is memory for {fitting}. Reading it would take the model to "
             f"{needed_bytes / 1e6:,.0f} MB, and the most that it can get is {most_bytes / 1e6:,.0f} MB. "
@@ -83,7 +88,7 @@ class Admission:
     def _start(self, job: Job) -> bool:
         """False if it must wait for memory."""
         floor, length = self._floor, len(job.tokens)
-        if not job.is_admitted and self.least_bytes(job, length) > floor.room.most_bytes:
+        if not job.is_admitted and self.least_bytes(job, length) > SAFE_SHARE * floor.room.most_bytes:
             job.fail(self.too_large(job, floor.room.most_bytes))
             floor.retire(job)
             return True
@@ -109,6 +114,7 @@ class Admission:
             job.shares = entry
             if takes_entry:
                 floor.prompts.drop(entry)
+                job.stop_sharing()
         floor.waiting.remove(job)
         floor.reading.append(job)
         self._admitted_at[job.rank] = job.read_at = time.monotonic()

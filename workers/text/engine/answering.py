@@ -22,7 +22,7 @@ class Answering:
             if not floor.room.obtain("answer", self.short_bytes, waiting=len(batch.jobs)):
                 break
             moved = True
-            with floor.at_risk(batch.jobs), floor.costs.measuring("answer", step_bytes):
+            with floor.at_risk(batch.jobs), floor.measuring("answer", step_bytes):
                 batch.step()
             self.sweep(batch)
         if not floor.batches:

@@ -138,14 +138,19 @@ class Costs:
         return max(0.5, MARGIN * max(self._ratios[kind], default=1.0))
 
     @contextmanager
-    def measuring(self, kind: str, estimated_bytes: float) -> Iterator[None]:
-        """Compare the work in this block with its estimate, and correct the later ones."""
+    def measuring(self, kind: str, estimated_bytes: float, limit_bytes: float) -> Iterator[None]:
+        """Compare the work in this block with its estimate, and correct the later ones.
+
+        MLX runs ahead as far as its `limit_bytes` let it. So what it took above the estimate was only needed if it
+        also passed that limit.
+        """
         before_bytes, formula_bytes = mx.get_active_memory(), estimated_bytes / self.factor(kind)
         mx.reset_peak_memory()
         yield
         # What a step leaves is cache, which is counted apart. What an encoder leaves is part of its cost.
         base_bytes = before_bytes if kind == "media" else max(before_bytes, mx.get_active_memory())
-        used_bytes = mx.get_peak_memory() - base_bytes
+        used_bytes, over_bytes = mx.get_peak_memory() - base_bytes, mx.get_peak_memory() - limit_bytes
+        used_bytes = min(used_bytes, estimated_bytes + over_bytes if over_bytes > 0 else estimated_bytes / MARGIN)
         if max(used_bytes, formula_bytes) >= MEASURED_FROM_BYTES:
             self._ratios[kind].append(used_bytes / max(formula_bytes, MEASURED_FROM_BYTES))
 

@@ -1,7 +1,7 @@
 """The work that has been admitted: prompts being read and answers being made, and the memory promised to them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from workers.errors import explain
@@ -47,6 +47,9 @@ class Floor:
             for job in (*self.reading, *self.ready)
         )
         return sum(max(0, size) for size in own) + sum(batch.growth_bytes for batch in self.batches)
+
+    def measuring(self, kind: str, estimated_bytes: float) -> AbstractContextManager[None]:
+        return self.costs.measuring(kind, estimated_bytes, self.room.limit_bytes)
 
     def keep(self, job: Job) -> None:
         """Put what it has read so far in the prompt cache."""

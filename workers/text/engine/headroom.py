@@ -29,6 +29,7 @@ class Headroom:
         self._planned_bytes = self._recent_bytes = 0.0
         self._trimmed_at = self._reviewed_at = 0.0
         self._resting_bytes = memory.held_bytes()
+        self.limit_bytes = math.inf  # for MLX's arrays, during the step that was last found to be covered
         self.is_refused = False
         self.stalled_requests = 0  # all of them, while none can move
 
@@ -52,7 +53,8 @@ class Headroom:
         self._planned_bytes, self._recent_bytes = total_bytes, max(self._recent_bytes, total_bytes)
         mx.set_cache_limit(int(min(limits.CACHE_LIMIT_BYTES, self._pool_bytes + spare_bytes)))
         # Above this limit MLX stops running ahead, and lets each operation free its inputs before it starts the next.
-        mx.set_memory_limit(int(mx.get_active_memory() + extra_bytes + min(spare_bytes, limits.CACHE_LIMIT_BYTES)))
+        self.limit_bytes = mx.get_active_memory() + extra_bytes + min(spare_bytes, limits.CACHE_LIMIT_BYTES)
+        mx.set_memory_limit(int(self.limit_bytes))
         return True
 
     def obtain(self, purpose: str, extra_bytes: float, waiting: int = 0, spared: object = None) -> bool:

@@ -58,6 +58,11 @@ class Job:
     def is_sharing(self) -> bool:
         return self.shares is not None and bool(self.shares.layers)
 
+    def stop_sharing(self) -> None:
+        """Once the entry that it went on from is dropped, its slices are all that keeps the entry's arrays alive."""
+        if self.shares is not None and not self.is_sharing:
+            self.layers, self.shares = [caches.detach(layer) for layer in self.layers], None
+
     def key_at(self, length: int) -> PromptKey | None:
         return None if self.key is None else self.key.at(length, self.tokens)
 

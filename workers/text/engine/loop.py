@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from workers.errors import WorkerError
+from workers.text.engine import caches
 from workers.text.engine.admission import Admission
 from workers.text.engine.answering import Answering
 from workers.text.engine.floor import Floor
@@ -91,6 +92,7 @@ class Loop:
         for job in (*floor.waiting, *floor.running):
             if job.is_cancelled:
                 job.close()
+            job.stop_sharing()
         for job in (*floor.waiting, *floor.reading, *floor.ready):
             if job.is_over:
                 floor.retire(job)
@@ -141,4 +143,4 @@ class Loop:
             message = "The model ran short of memory while it read the prompt, and must make way for another. Retry."
             job.fail(WorkerError(message, "insufficient_memory", 503))
         else:
-            job.fail(self._admission.too_large(job, floor.room.free_bytes))
+            job.fail(self._admission.too_large(job, floor.room.free_bytes + caches.size_bytes(job.layers)))

@@ -34,7 +34,7 @@ class Prefill:
             if (plan := self._plan(job, others)) is None:
                 return []
             group, stops = plan
-            with floor.at_risk(group), floor.costs.measuring("read", self._step_bytes(group, stops)):
+            with floor.at_risk(group), floor.measuring("read", self._step_bytes(group, stops)):
                 self._read(group, stops)
         for each in group:
             each.read_at = time.monotonic()
@@ -49,7 +49,7 @@ class Prefill:
         self.short_bytes = floor.promised_bytes() + size_bytes
         if not floor.room.obtain("read", self.short_bytes, waiting=1):
             return False
-        with floor.costs.measuring("media" if media else "text", size_bytes):
+        with floor.measuring("media" if media else "text", size_bytes):
             floor.backend.embed(job)
         return True
 
