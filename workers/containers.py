@@ -42,7 +42,7 @@ _OGG_FIRST_PAGES_BYTES = 256
 _MAX_WAV_CHUNKS = 100
 
 
-def open_media(file: Any, **options: str) -> InputContainer:
+def _open(file: Any, **options: str) -> InputContainer:
     container: InputContainer = av.open(file, "r", container_options=_SAFE_INPUT | options, **_ANY_TAGS)
     return container
 
@@ -51,7 +51,7 @@ def audio_frames(file: IO[bytes], step: Callable[[], None]) -> Iterator[av.Audio
     """The first audio track of each file that `file` is made of. `step` is called often, and may raise."""
     for start, end in itertools.pairwise(_edges(file, step)):
         part = _Part(file, start, end)
-        with open_media(part, **({"ignore_length": "1"} if part.outlasts_its_header() else {})) as container:
+        with _open(part, **({"ignore_length": "1"} if part.outlasts_its_header() else {})) as container:
             for packet in container.demux(container.streams.audio[0]) if container.streams.audio else ():
                 step()
                 try:

@@ -20,8 +20,8 @@ from workers.host import Host
 
 T = TypeVar("T")
 
-# How many results a task may get ahead of a client that reads slowly.
-MAX_UNREAD_RESULTS = 16
+# How many results a task may get ahead of a client that reads slowly. They count in the next piece's charge.
+MAX_UNREAD_RESULTS = 256
 # A task that has been held back this long is overtaken no more, whatever its priority.
 MAX_OVERTAKEN_SECONDS = 10.0
 # Live audio comes in many small tasks, between which it isn't worth giving memory back.

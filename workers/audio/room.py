@@ -56,7 +56,7 @@ class Cost:
         return self.fixed_bytes + self.bytes_per_second * seconds
 
 
-class Room:
+class PieceRoom:
     def __init__(self, memory: Allowance, inference: Inference) -> None:
         self._memory = memory
         self._inference = inference

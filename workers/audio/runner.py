@@ -8,7 +8,7 @@ from workers import media, server
 from workers.audio import recordings, uploads
 from workers.audio.inference import Inference
 from workers.audio.recordings import Recording
-from workers.audio.room import Room
+from workers.audio.room import PieceRoom
 from workers.contract.protocol import LoadSpec
 from workers.contract.speech import SpeechOptions
 from workers.fields import FormFields
@@ -25,7 +25,7 @@ class Runner:
         self.spec = spec
         self.host = host
         self.inference = Inference(host)
-        self.room = Room(host.memory, self.inference)
+        self.room = PieceRoom(host.memory, self.inference)
         self.scratch = media.scratch_folder(spec)
         self.own_options = SpeechOptions.own(spec.options, spec.kind)
         self.model_options = {

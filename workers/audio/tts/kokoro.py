@@ -29,7 +29,7 @@ MIN_PASSAGE_CHARACTERS = 40
 # A word or two, with the silence that Kokoro puts around them.
 LEAST_PIECE_SECONDS = 2.0
 # At the vocoder's peak, this many arrays the size of its last layer's output are alive. Measured on the CPU.
-_LIVE_OUTPUTS = 44
+_LIVE_OUTPUTS = 46
 
 
 class _NoRoom(Exception):
