@@ -19,7 +19,9 @@ _PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_REST_OF_LINE = re.compile(rf"[^\n{LINE_END}]*")
+_COMMENT_LINE = re.compile(rf"#[^\n{LINE_END}]*")
+# In the middle of a line, a word such as the colour #fff is an argument.
+_REMARK = re.compile(rf"#+(?!\S)[^\n{LINE_END}]*")
 
 
 def mark_line_ends(value: str, written: str) -> str:
@@ -41,8 +43,8 @@ def split(command: str) -> list[str]:
     words: list[str] = []
     position, is_in_word, is_line_start = 0, False, True
     while position < len(command):
-        if not is_in_word and command[position] == "#":
-            position += len(_comment(command, position, is_line_start))
+        if not is_in_word and (comment := (_COMMENT_LINE if is_line_start else _REMARK).match(command, position)):
+            position = comment.end()
             continue
         piece = _PIECE.match(command, position)
         if piece is None:
@@ -60,11 +62,3 @@ def split(command: str) -> list[str]:
             words.append(text)
         is_in_word, is_line_start = True, False
     return words
-
-
-def _comment(command: str, position: int, is_line_start: bool) -> str:
-    match = _REST_OF_LINE.match(command, position)
-    comment = match[0] if match else "#"
-    if not is_line_start and re.match(r"#\w", comment):
-        raise ValueError("a word starts with #. Put quotes around it, or a space after the # to make it a comment")
-    return comment

@@ -37,7 +37,7 @@ def missing(model: Model) -> str | None:
     """The program, script or weights that it names and that aren't there."""
     command = model.entry.command or ()
     program = str(model.base / command[0]) if os.sep in command[0] else command[0]
-    if not shutil.which(program, path=model.entry.env.get("PATH")):
+    if not (found := shutil.which(program, path=model.entry.env.get("PATH"))):
         advice = ". Install llama.cpp, as with `brew install llama.cpp`" if command[0] == LLAMA_SERVER else ""
         return f"{command[0]!r} is not a program on PATH, or can't be run{advice}"
     script = command[1] if len(command) > 1 and _INTERPRETERS.fullmatch(Path(program).name) else ""
@@ -49,9 +49,16 @@ def missing(model: Model) -> str | None:
     # A relative path may start from a folder that the program is told of, as with `--models-dir`.
     starts = [model.base, *(model.base / value for _, value in arguments if os.path.isdir(model.base / value))]
     for flag, value in arguments:
-        if _names_weights(flag, value) and not any(os.path.exists(start / value) for start in starts):
+        is_missing = _names_weights(flag, value) and not any(os.path.exists(start / value) for start in starts)
+        if is_missing and (os.path.isabs(value) or not _may_change_folder(found)):
             return f"its command names {model.base / value}, which doesn't exist"
     return None
+
+
+def _may_change_folder(program: str) -> bool:
+    """A shell script often begins with `cd`, and a relative path then starts from somewhere else."""
+    with open(program, "rb") as file:
+        return Path(program).name in ("sh", "bash", "zsh") or bool(re.match(rb"#!.*\b(ba|z)?sh\b", file.readline(200)))
 
 
 def weights_named(model: Model) -> list[Path]:

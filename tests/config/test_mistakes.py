@@ -34,7 +34,6 @@ MISTAKES = [
     (COMMAND + "serve --port 8080", "3: models.a.command", "--port ${PORT}"),
     (COMMAND + "cd x && serve ${PORT}", "3: models.a.command", "no shell"),
     (COMMAND + "serve 'open ${PORT}", "3: models.a.command", "no closing quotation"),
-    (COMMAND + "|\n      serve ${PORT} #fast\n", "3: models.a.command", "a space after the #"),
     (COMMAND + "serve ${PORT}\n    apis: [chat, respones]", "4: models.a.apis", "Did you mean 'responses'?"),
     (A + "    apis: [chat]", "4: models.a.apis", "does nothing"),
     (A + "    priority: urgent", "4: models.a.priority", "not one of high, normal, low"),

@@ -144,8 +144,8 @@ def test_a_commands_comments_and_backslashes_end_with_their_line(read, written):
 
 
 def test_a_hash_in_quotes_or_in_a_word_is_text(read):
-    config = read("models:\n a:\n  command: |\n   serve ${PORT} a#b '#' '' \"one\n   # two\" ${PROMPT_STORE}")
-    assert config.models["a"].entry.command[2:] == ("a#b", "#", "", "one\n# two", "${PROMPT_STORE}")
+    config = read("models:\n a:\n  command: |\n   serve ${PORT} #fff a#b '#' '' \"one\n   # two\" ${PROMPT_STORE}")
+    assert config.models["a"].entry.command[2:] == ("#fff", "a#b", "#", "", "one\n# two", "${PROMPT_STORE}")
 
 
 def test_a_key_may_be_plain_or_have_a_name_a_priority_and_models(read):

@@ -97,6 +97,13 @@ def test_a_commands_fault_is_named(cause, home, arguments, expected):
     assert expected in found if expected else found is None
 
 
+def test_a_shell_script_may_find_a_relative_path_in_a_folder_of_its_own(cause, home):
+    write_files(home, {"serve": b'#!/usr/bin/env bash\ncd /models && exec llama-server "$@"\n'})
+    (home / "serve").chmod(0o755)
+    assert cause(command=["./serve", "-m", "there.gguf"]) is None
+    assert "doesn't exist" in cause(command=["./serve", "-m", "~/gone.gguf"])
+
+
 def test_a_gguf_model_says_what_to_install_or_correct(cause, home):
     write_gguf(home / "m/a.gguf")
     write_files(home, {"page.gguf": b"<!DOCTYPE html>"})
