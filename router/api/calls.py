@@ -15,7 +15,7 @@ from router.api.service import Service
 from router.errors import CLIENT_LEFT, ApiError
 from router.pool.lease import Lease
 from router.proxy.body import Body
-from router.proxy.call import UPSTREAM_PREFIX, Call, Outcome, read_call, read_form, read_upstream_call
+from router.proxy.call import UPSTREAM_PREFIX, Call, CallOutcome, read_call, read_form, read_upstream_call
 from router.proxy.caller import ANYONE, Caller
 from router.proxy.exchange import Answer, exchange
 from router.proxy.json_fields import encode_json, read_json
@@ -31,7 +31,7 @@ class Counted:
 
     def __init__(self, service: Service, route: str, caller: Caller, *, is_socket: bool = False) -> None:
         self._service, self.caller, self._is_socket = service, caller, is_socket
-        self.outcome = Outcome(route, service.pool.clock.now(), caller.key_name)
+        self.outcome = CallOutcome(route, service.pool.clock.now(), caller.key_name)
         self.body = new_body(service)
 
     def __enter__(self) -> "Counted":

@@ -17,7 +17,7 @@ from router.config import Model
 from router.errors import ApiError
 from router.models.names import Target
 from router.pool.pool import Pool
-from router.proxy.call import Call, Outcome
+from router.proxy.call import Call, CallOutcome
 from router.proxy.caller import Caller
 from workers.contract.voices import OPENAI_VOICES, list_voices
 
@@ -112,7 +112,7 @@ async def load(request: web.BaseRequest, service: Service) -> web.Response:
         pool.wish(model)
         answer = {"status": "accepted", "message": f"{model.name} will be loaded", **_card(pool, model.name, model)}
         return web.json_response(answer, status=202)
-    outcome = Outcome(request.path, pool.clock.now())
+    outcome = CallOutcome(request.path, pool.clock.now())
     with contextlib.closing(new_body(service)) as body:
         call = Call(name, target, caller, outcome, request.method, request.path, "", request.headers, body)
         server_timing = await load_now(service, call)

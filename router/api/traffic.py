@@ -5,7 +5,7 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from router.proxy.call import UPSTREAM_PREFIX, Outcome
+from router.proxy.call import UPSTREAM_PREFIX, CallOutcome
 from workers.contract.kinds import KINDS
 
 PREFIX = "mlx_swap_"
@@ -44,7 +44,7 @@ class Traffic:
         self._requests, self._duration = cache(requests.labels), cache(duration.labels)
         self._first_byte, self._queue_wait = cache(first_byte.labels), cache(queue_wait.labels)
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: CallOutcome) -> None:
         model = outcome.model if outcome.model and self._is_real(outcome.model) else NO_MODEL
         self._requests(model, route_label(outcome.route), outcome.status, outcome.key_name).inc()
         if lease := outcome.lease:

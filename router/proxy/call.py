@@ -32,7 +32,7 @@ _LONGEST_DURATION = 100
 
 
 @dataclass(slots=True)
-class Outcome:
+class CallOutcome:
     """What became of one client's request, filled in as it goes, for the metrics and the log."""
 
     route: str
@@ -49,7 +49,7 @@ class Call:
     name: str  # of the model or an alias, as the client sent it
     target: Target  # what the name means now; a reload may change it
     caller: Caller
-    outcome: Outcome
+    outcome: CallOutcome
     method: str
     raw_path: str
     raw_query: str
@@ -78,7 +78,7 @@ async def read_call(
     request: web.BaseRequest,
     registry: Registry,
     caller: Caller,
-    outcome: Outcome,
+    outcome: CallOutcome,
     body: Body,
     name_fields: Sequence[str],
 ) -> Call:
@@ -93,7 +93,7 @@ async def make_call(
     request: web.BaseRequest,
     registry: Registry,
     caller: Caller,
-    outcome: Outcome,
+    outcome: CallOutcome,
     body: Body,
     fields: Fields | None,
     name_fields: Sequence[str] = ("model",),
@@ -118,7 +118,7 @@ async def make_call(
 
 
 async def read_upstream_call(
-    request: web.BaseRequest, registry: Registry, caller: Caller, outcome: Outcome, body: Body
+    request: web.BaseRequest, registry: Registry, caller: Caller, outcome: CallOutcome, body: Body
 ) -> Call:
     """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
     path, _, raw_query = request.rel_url.raw_path_qs.partition("?")

@@ -11,7 +11,7 @@ from router.pool.endpoint import BROKEN, NotConnected
 from router.pool.lease import Lease
 from router.proxy.call import Call
 from router.proxy.outgoing import prepare
-from router.proxy.switchboard import RECONNECT_PAUSES_SECONDS, HandedBack, Switchboard
+from router.proxy.switchboard import RECONNECT_PAUSES_SECONDS, QueueAgain, Switchboard
 from workers.contract.protocol import HANDED_BACK_HEADER
 
 # How long to wait for a worker's exit, to be able to say why its connection broke.
@@ -106,7 +106,7 @@ async def _send(call: Call, lease: Lease) -> Answer:
         raise await worker_failed(call, lease, error) from error
     if response.status == 503 and lease.worker and HANDED_BACK_HEADER in response.headers:
         response.close()
-        raise HandedBack
+        raise QueueAgain
     return Answer(response, lease, call)
 
 

@@ -16,7 +16,7 @@ from router.proxy.fields import LONGEST_VALUE_BYTES, READ_FIELDS, Fields, Span
 PIECE_BYTES = 64 * 1024
 
 
-class JsonFields(Fields):
+class JsonBodyFields(Fields):
     """`members` is all of a small object. Of a large one it is only READ_FIELDS, and `spans` has the outline."""
 
     def __init__(self, body: Body, members: Mapping[str, Any], spans: list[Span] | None = None) -> None:
@@ -53,12 +53,12 @@ def encode_json(value: Any) -> bytes:
         return json.dumps(value).encode()
 
 
-async def read_json(body: Body) -> JsonFields:
+async def read_json(body: Body) -> JsonBodyFields:
     try:
         if body.size <= PIECE_BYTES:
             document = json_outline.parse(raw := await body.fetch(0, body.size))
             json_outline.check_shape(raw, document)
-            return JsonFields(body, document)
+            return JsonBodyFields(body, document)
         outliner = json_outline.Outliner()
         async for block in body.blocks(0, body.size):
             for start in range(0, len(block), PIECE_BYTES):
@@ -68,7 +68,7 @@ async def read_json(body: Body) -> JsonFields:
     except ValueError as error:
         raise _invalid(error) from error
     wanted = {span.name: span for span in outliner.spans if span.name in READ_FIELDS}
-    return JsonFields(body, {name: await _value(body, span) for name, span in wanted.items()}, outliner.spans)
+    return JsonBodyFields(body, {name: await _value(body, span) for name, span in wanted.items()}, outliner.spans)
 
 
 async def _value(body: Body, span: Span) -> Any:
@@ -79,3 +79,6 @@ async def _value(body: Body, span: Span) -> Any:
 
 def _invalid(cause: ValueError) -> ApiError:
     return ApiError(400, "invalid_json", f"The body is not usable JSON: {cause}.")
+
+
+JsonFields = JsonBodyFields

@@ -11,7 +11,7 @@ from router.proxy import headers
 from router.proxy.body import Splice, apply_splices
 from router.proxy.call import Call, query_fields
 from router.proxy.form_fields import UrlEncodedFields
-from router.proxy.json_fields import JsonFields
+from router.proxy.json_fields import JsonBodyFields
 from workers.contract.kinds import KINDS, REQUIRED_FIELDS
 
 _SOCKET_SUFFIX = "/realtime"  # of the built-in workers' routes that are WebSockets
@@ -31,7 +31,7 @@ def prepare(call: Call, priority: str) -> Outgoing:
     raw_query = call.raw_query
     if not call.is_opaque:
         sent.popall("Content-Encoding", None)
-        is_json = isinstance(call.fields, JsonFields) and not call.is_socket
+        is_json = isinstance(call.fields, JsonBodyFields) and not call.is_socket
         if is_json and "json" not in sent.get("Content-Type", "").lower():
             sent["Content-Type"] = "application/json"
         splices, raw_query = _edits(call)

@@ -25,7 +25,7 @@ RECONNECT_PAUSES_SECONDS = (0.02, 0.1, 0.4)
 HANDED_BACK_PAUSE_SECONDS = 0.05
 
 
-class HandedBack(Exception):
+class QueueAgain(Exception):
     """The worker has not begun the request, and wants it queued again."""
 
 
@@ -77,7 +77,7 @@ class Switchboard:
                     finally:
                         disconnect(connection)
                 return
-            except HandedBack:
+            except QueueAgain:
                 await _pause_after_hand_back(lease)
             except ApiError as error:
                 workers_left -= isinstance(error, Unreached)
