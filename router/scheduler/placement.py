@@ -36,7 +36,8 @@ class Placement:
         for waiter in sorted(growers + table.line.front(LOOKAHEAD), key=_walking_order):
             if waiter.purpose is Purpose.GROWTH:
                 growth.place(table, plan, waiter)
-            elif plan.soon.slots + len(plan.unclaimed) >= 1:
+            # With every place spoken for there is nothing to plan, unless pins hold them all: then it is refused.
+            elif plan.soon.slots + len(plan.unclaimed) >= 1 or len(table.pins) >= table.limits.max_resident:
                 self._place_load(waiter)
         guess = None if growers or self._pressure.active else self._prefetch.waiter()
         if guess:
@@ -67,7 +68,7 @@ class Placement:
     def _place_load(self, waiter: Waiter) -> None:
         table, plan, row = self._table, self.plan, waiter.row
         if refusals.can_never_fit(table, row):
-            table.touch(row)  # a pin has grown since it joined the line
+            table.touch(row)  # the pins or the limits have changed since it joined the line
             return
         if plan.is_check_overdue(waiter) or (row.profile.expected_bytes is None and self._is_other_unknown_loading()):
             return

@@ -39,13 +39,17 @@ def seconds_in(answer, *parts):
 
 @contextlib.contextmanager
 def batch_running(router, size):
-    """Yields the time that each request of the batch has run for, as they end. What is left at the end is dropped."""
+    """Yields the time that each request of the batch has run for, as they end.
+
+    Each is followed by another, so that the batch keeps its size. What is left at the end is dropped.
+    """
     ran_seconds, is_over = [], threading.Event()
 
     def send(index):
-        began = time.perf_counter()
-        answer = chat(router, f"Write a sentence about the number {index}.")
-        if not is_over.is_set():
+        while not is_over.is_set():
+            began = time.perf_counter()
+            answer = chat(router, f"Write a sentence about the number {index}.")
+            index += size
             ran_seconds.append(time.perf_counter() - began - seconds_in(answer, "queue", "load"))
 
     with ThreadPoolExecutor(size) as threads:
@@ -54,9 +58,6 @@ def batch_running(router, size):
         try:
             wait_for(lambda: ran_seconds, 300)
             yield ran_seconds
-            assert router.model("chat")["in_flight"] or router.model("chat")["queued"], (
-                "the batch ran out, so the turns didn't meet it"
-            )
         finally:
             is_over.set()
             router.unload("chat", force="true")
@@ -64,8 +65,9 @@ def batch_running(router, size):
 
 def urgent_turn(router, batch=BATCH, turns=TURNS):
     """Real Whisper and SmolLM2, and a generated speech model. The batch has the default priority."""
+    speech_and_chat = main_job.models(router.folder)
     for label, slots, pinned in (("room for two of its three models", 2, False), ("all three pinned", 3, True)):
-        models = {name: entry | {"pinned": pinned} for name, entry in main_job.models(router.folder / label).items()}
+        models = {name: entry | {"pinned": pinned} for name, entry in speech_and_chat.items()}
         router.start(max_resident_models=slots, models=models)
         spoken_turn(router, 0)
         quiet = median(timed(spoken_turn, router, number + 1) for number in range(turns))

@@ -71,7 +71,7 @@ def uniform(rng):
 
 
 def favourites(rng):
-    """Runs of 1 to 4 requests for one of eight models, some far more popular than others. Three fit, and they expire."""
+    """Runs of 1 to 4 requests for one of eight models, some far more popular than others. Three fit."""
     models = draw_models(rng, 8, idle_ttl_seconds=120)
     return models, room_for(3, models), lambda: zipf(rng, models) * rng.randint(1, 4), 20
 

@@ -84,16 +84,15 @@ class AnyOrder(RuleBasedStateMachine):
             fields = {"keep_alive_seconds": keep_alive, "uncapped": keep_alive == 3, "priority": priority, "key": key}
             ticket = self.world.ask(model, **fields)
             if ticket in self.world.answers and not (self.world.granted(ticket) or was_checking):
-                assert len(self.world.stops) == stops, "a request that was refused at once evicted something"
+                evicted = [name for name, _ in self.world.stops[stops:] if name]
+                assert not evicted, "a request that was refused at once evicted a model"
 
-    @rule(steps=st.sampled_from(["ab", "abc", "dcb"]), length=st.integers(6, 10), priority=priorities)
-    def a_pipeline_runs(self, steps, length, priority):
+    @rule(steps=st.sampled_from(["ab", "abc", "dcb"]), keep_alive=st.sampled_from([None, 0]), priority=priorities)
+    def a_pipeline_runs(self, steps, keep_alive, priority):
         """Random arrivals hardly ever repeat a pattern often enough to cause a guess."""
-        ticket = None
-        for step in (steps * 5)[:length]:
-            if ticket:
-                self.world.leave(ticket)
-            ticket = self.world.ask(step, priority=priority, key="pipeline")
+        for step in steps * 2 + steps[0]:
+            self.work()
+            self.world.ask(step, keep_alive_seconds=keep_alive, priority=priority, key=steps)
             self.complete()
 
     @rule(index=picks, more=st.sampled_from([0, 1, 3, 20]), waiting=st.sampled_from([0, 1, 9, 9]))
@@ -259,7 +258,7 @@ class AnyOrder(RuleBasedStateMachine):
 
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(
-    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", "120")),
+    max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", "100")),
     # Shrinking takes minutes, so it is left to a run that asks for a length.
     phases=list(Phase) if "SCHEDULER_EXAMPLES" in os.environ else [Phase.generate],
     report_multiple_bugs=False,

@@ -266,3 +266,11 @@ def test_no_spare_is_started_beside_a_load_that_had_none():
     assert world.process(None) is None
     world.ready("small")
     assert world.process(None)
+
+
+def test_a_waiter_is_refused_when_the_cap_is_lowered_to_the_number_of_pins():
+    world = World(profile("pin", pinned=True), profile("a"), profile("b"), max_resident=2)
+    world.run("a")
+    waiter = world.ask("b")
+    world.configure(max_resident=1)
+    assert world.refusal(waiter).status == 507
