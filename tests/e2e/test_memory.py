@@ -120,8 +120,8 @@ def hog(megabytes):
         yield
 
 
-def set_threshold(router, models, megabytes_above_now):
-    threshold = memory.meter().system().used_bytes + megabytes_above_now * MB
+def set_threshold(router, models, threshold):
+    """Tests set one that their hog passes by itself, since the machine's other use comes and goes."""
     router.write(memory_pressure_threshold=f"{threshold}B", models=models)
     router.client.post("/api/reload").raise_for_status()
 
@@ -132,8 +132,8 @@ class TestPressure:
         models = {name: holding(router, name, 50, pinned=name == "pin") for name in ("pin", "busy", "idle")}
         router.start(models=models)
         pids = {name: router.ask(name).json()["pid"] for name in models}
-        set_threshold(router, models, 1000)
-        with router.stream("busy", chunks=2, hang_after=1), hog(2000):
+        with router.stream("busy", chunks=2, hang_after=1), hog(1500):
+            set_threshold(router, models, 1000 * MB)
             wait_for(lambda: "backing off" in router.log)
             assert [name for name, pid in pids.items() if is_running(pid)] == ["pin", "busy"]
             assert router.metric("evictions_total", model="idle", reason="pressure") == 1
@@ -143,8 +143,8 @@ class TestPressure:
         router.start(models=models)
         for name in models:
             router.ask(name)
-        set_threshold(router, models, 1000)
-        with hog(2500):
+        with hog(1500):
+            set_threshold(router, models, 1000 * MB)
             wait_for(lambda: "backing off" in router.log)
             for _ in range(5):  # five more rounds of measuring
                 assert router.ask("d", sleep=0.2).status_code == 200
@@ -152,5 +152,5 @@ class TestPressure:
             assert router.status()["memory"]["pressure"]
         assert router.metric("evictions_total") == 1
         assert router.log.count("backing off") == 1
-        set_threshold(router, models, 100_000)  # the old one's lower mark may lie below what the machine already used
+        set_threshold(router, models, memory.meter().system().total_bytes)
         wait_for(lambda: not router.status()["memory"]["pressure"])
