@@ -13,6 +13,7 @@ from tests.support.audio import CLIP, CLIP_WORDS, words
 from tests.support.models import WHISPER, snapshot
 from tests.workers.audio import checkpoints
 from tests.workers.audio.clients import RATE, clip_pcm, error_of, serving, silence, wav
+from workers.audio.tts.kokoro import Kokoro
 from workers.audio.tts.sesame import Sesame
 from workers.audio.tts.speaker import Script, Speaker
 from workers.contract.speech import Processor, SpeechOptions
@@ -124,6 +125,31 @@ def test_chatterbox_gets_passages_and_says_when_its_audio_reaches_the_limit(tmp_
     assert " ".join(passages) == (SENTENCE * 10).strip()
     with pytest.raises(WorkerError, match="limit of 100 tokens"):
         list(speaker.speak(Script(SENTENCE, extras={"max_tokens": 100})))
+
+
+def test_kokoro_cuts_a_sentence_between_words_once_it_knows_that_there_is_no_room_for_it():
+    spoken = []
+
+    class TenPhonemesASecond:
+        def decoder(self, frames):
+            return mx.zeros(frames.shape[-1])
+
+        def __call__(self, sounds, _style, _speed):
+            audio = self.decoder(mx.zeros(len(sounds)))
+            spoken.append(sounds)
+            return audio
+
+    room = SimpleNamespace(
+        next_piece=lambda *_: None,
+        fit=lambda cost, wanted, least: max(min(wanted, 3), min(wanted, least)),
+        measured=lambda *_: nullcontext(),
+    )
+    parts = {"rate": 10, "cost": None, "_frame_seconds": 0.1, "passage_characters": 250, "_default_voice": "any"}
+    parts |= {"_style": lambda _: mx.zeros((510, 1)), "_phonemizer": lambda *_: str}
+    text = f"{SENTENCE}{'a' * 50} b"
+    list(bare(Kokoro, model=TenPhonemesASecond(), runner=SimpleNamespace(room=room), **parts).speak(Script(text)))
+    assert " ".join(spoken) == text
+    assert [sounds for sounds in spoken if len(sounds) > 30] == ["a" * 50]
 
 
 def test_csm_takes_a_voice_from_its_folder_and_explains_one_that_it_cannot_fetch(tmp_path, monkeypatch):

@@ -63,15 +63,15 @@ class Kokoro(Speaker):
         styles = mx.stack([self._style(name) for name in names]).mean(axis=0)
         phonemize = self._phonemizer(names[0], script.extras.get("lang_code"))
         for sentence in _sentences(script.text):
-            rest, most = phonemize(sentence).strip(), min(self.passage_characters, MAX_PHONEMES - 1)
+            rest, most = phonemize(sentence).strip(), self.passage_characters
             while rest:
                 self.runner.room.next_piece(self.cost, LEAST_PIECE_SECONDS, LEAST_PIECE_SECONDS)
-                sounds, after = passages.cut(rest, most)
+                # Never less than a word, which is spoken whole if the model can take it.
+                sounds, after = passages.cut(rest, min(max(most, len(rest.split(maxsplit=1)[0])), MAX_PHONEMES))
                 try:
                     audio = self._sound(sounds, styles, script.speed)
                 except _NoRoom as short:
-                    # Never less than a word, which is spoken whatever its length.
-                    most = max(int(len(sounds) * short.share), len(sounds.split()[0]))
+                    most = int(len(sounds) * short.share)
                     continue
                 rest = after
                 yield audio, self.rate
