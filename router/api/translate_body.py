@@ -24,9 +24,9 @@ from router.units import format_size
 
 Result = TypeVar("Result")
 
-# These two bound what a parse takes outside the budget. Each is more than a context of a million tokens can hold.
+# These two bound what a parse takes outside the budget. Each is more than a million tokens of prose or code have.
 LARGEST_TEXT_BYTES = 8 * 10**6
-MOST_SEPARATORS = 500_000
+MOST_SEPARATORS = 250_000
 ON_LOOP_BYTES = 64 * 1024  # a translation of this much holds up other requests for a few milliseconds at worst
 # Some JSON writers escape every slash. A run's start stays in the text, since it may finish an escape or tell an
 # image's format, and its end is never inside an escape.

@@ -1,5 +1,6 @@
 """Building the chat request that every text dialect turns into."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,10 +52,13 @@ class Plan:
 
 
 class Conversation:
-    """Chat messages, in the client's order: moving a late system message up would spoil the prompt cache."""
+    """Chat messages, in the client's order: moving a late system message up would spoil the prompt cache.
 
-    def __init__(self) -> None:
-        self.messages: list[Json] = []
+    A message's texts stay a list of parts until `finish`, since joining them at each step would take quadratic time.
+    """
+
+    def __init__(self, earlier: Iterable[Json] = ()) -> None:
+        self._messages = list(earlier)
         self._result_images: list[Json] = []
 
     def say(self, role: str, parts: list[Json]) -> None:
@@ -62,44 +66,53 @@ class Conversation:
             self.extend_reply("content", join_text(parts))
             return
         self._show_result_images()
-        if role == "user" and self._last_role() == "user":  # many templates insist that roles alternate
-            before = self.messages.pop()["content"]
-            parts = [*([text_part(before)] if isinstance(before, str) else before), *parts]
-        has_media = any(part["type"] != "text" for part in parts)
-        self.messages.append({"role": role, "content": parts if has_media else join_text(parts)})
+        if role != "user" or self._last_role() != "user":  # many templates refuse two user messages in a row
+            self._messages.append({"role": role})
+        _extend(self._messages[-1], "content", parts)
 
     def extend_reply(self, name: str, text: str) -> None:
         """Reasoning, text and calls that a dialect lists one after another are one chat message."""
         reply = self._reply()
         if text:
-            reply[name] = f"{reply[name]}\n{text}" if reply.get(name) else text
+            _extend(reply, name, [text_part(text)])
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         self._reply().setdefault("tool_calls", []).append(function_call(call_id, name, arguments))
 
     def result(self, call_id: str, parts: list[Json], name: str | None = None) -> None:
         message = {"role": "tool", "tool_call_id": call_id, "name": name, "content": join_text(parts)}
-        self.messages.append(without_nulls(message))
+        self._messages.append(without_nulls(message))
         self._result_images += [part for part in parts if part["type"] != "text"]
 
     def finish(self) -> list[Json]:
         self._show_result_images()
-        return self.messages
+        for message in self._messages:
+            for name in ("content", "reasoning_content"):
+                parts = message.get(name)
+                if isinstance(parts, list) and all(part["type"] == "text" for part in parts):
+                    message[name] = join_text(parts)
+        return self._messages
 
     def _last_role(self) -> str | None:
-        return self.messages[-1]["role"] if self.messages else None
+        return self._messages[-1]["role"] if self._messages else None
 
     def _reply(self) -> Json:
         self._show_result_images()
         if self._last_role() != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
+            self._messages.append({"role": "assistant", "content": ""})
+        return self._messages[-1]
 
     def _show_result_images(self) -> None:
         """Only a user's message can hold images, and none may come between the results of one reply's calls."""
         if self._result_images:
-            self.messages.append({"role": "user", "content": self._result_images})
+            self._messages.append({"role": "user", "content": self._result_images})
             self._result_images = []
+
+
+def _extend(message: Json, name: str, parts: list[Json]) -> None:
+    if not isinstance(before := message.get(name), list):
+        message[name] = [text_part(before)] if before else []
+    message[name] += parts
 
 
 def text_part(text: str) -> Json:

@@ -7,6 +7,7 @@ from router.dialects.chat_request import Conversation, Destination, Plan, image_
 from router.dialects.documents import LARGEST_COUNT, Json, JsonObject, dump, without_nulls
 
 COMPLETIONS_PATH = "/v1/completions"
+MOST_CALLS = 1000  # in one message, since each result is looked for among them
 # How the base64 of each format begins. Decoders go by the content, but a data URL must name some type.
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
 _REFUSED_IN_GENERATE = {
@@ -70,7 +71,9 @@ def _messages(request: JsonObject) -> list[Json]:
             conversation.extend_reply("reasoning_content", message.get("thinking", str) or "")
             conversation.say(role, parts)
             unanswered = {}
-            for index, call in enumerate(message.children("tool_calls")):
+            if len(calls := message.children("tool_calls")) > MOST_CALLS:
+                raise message.invalid("tool_calls", f"may have {MOST_CALLS:,} calls at most")
+            for index, call in enumerate(calls):
                 function = call.child("function")
                 call_id, name = call.get("id", str) or f"c{number:05}{index:03}", function.need("name", str)
                 conversation.call(call_id, name, dump(function.get("arguments", dict) or {}).decode())

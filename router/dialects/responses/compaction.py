@@ -24,24 +24,22 @@ _HEADING = "This is a summary of the conversation so far:"
 def summary_request(chat_request: Json, threshold_tokens: int) -> tuple[bytes, bool]:
     """The request for a summary, and whether there is anything to summarise."""
     system, older, _ = _split(chat_request["messages"])
-    conversation = Conversation()
-    conversation.messages += system + older
+    conversation = Conversation(system + older)
     conversation.say("user", [text_part(_REQUEST)])
     fields = {"model": chat_request["model"], **STREAMED, "temperature": 0, "reasoning_effort": "none"}
     limit = max(64, min(MOST_SUMMARY_TOKENS, threshold_tokens // 4))
-    return dump({**fields, "max_tokens": limit, "messages": conversation.messages}), bool(older)
+    return dump({**fields, "max_tokens": limit, "messages": conversation.finish()}), bool(older)
 
 
 def compacted(chat_request: Json, summary: str, has_instructions: bool) -> tuple[bytes, int]:
     """The request with the summary in place of the older messages, and where its conversation starts."""
     system, _, latest = _split(chat_request.pop("messages"))
-    conversation = Conversation()
-    conversation.messages += system
+    conversation = Conversation(system)
     conversation.say("user", [text_part(_HEADING), text_part(summary)])
     if latest[0]["role"] == "user":
         content = latest.pop(0)["content"]
         conversation.say("user", [text_part(content)] if isinstance(content, str) else content)
-    messages = conversation.messages + latest
+    messages = conversation.finish() + latest
     body = dump({**chat_request, "messages": messages})
     return body, len(body) - len(dump(messages[has_instructions:]))
 
@@ -66,9 +64,9 @@ def restore(item: JsonObject) -> list[Json]:
 def _is_message(message: object) -> bool:
     match message:
         case {"role": str(), "content": str(), **rest}:
-            return isinstance(rest.get("tool_calls", []), list)
-        case {"role": "user", "content": list(parts)}:
-            return all(map(_is_part, parts))
+            return isinstance(rest.get("tool_calls", []), list) and isinstance(rest.get("reasoning_content", ""), str)
+        case {"role": "user", "content": list(parts), **rest}:
+            return not rest and all(map(_is_part, parts))
     return False
 
 

@@ -73,8 +73,7 @@ def _messages(request: JsonObject) -> tuple[list[Json], bool]:
     text = request.fields.get("input")
     for item in [JsonObject({"role": "user", "content": text})] if isinstance(text, str) else request.children("input"):
         if item.get("type", str) == "compaction":
-            conversation, is_compacted = Conversation(), True
-            conversation.messages += compaction.restore(item)
+            conversation, is_compacted = Conversation(compaction.restore(item)), True
         else:
             _add_item(conversation, item)
     if not (messages := conversation.finish()):
