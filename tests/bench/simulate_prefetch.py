@@ -35,7 +35,7 @@ def room_for(count, models):
 
 
 def ingest(rng):
-    """Documents pass four stages, with 1 to 3 requests to each. One in ten skips a stage. Two models fit."""
+    """Documents pass four stages, with 1 to 3 requests to each. One in ten skips a stage. Any two fit."""
     models = draw_models(rng, 4)
 
     def job():
@@ -46,7 +46,7 @@ def ingest(rng):
 
 
 def shifts(rng):
-    """A pipeline of three out of six models, replaced by another after 20 jobs on average. Two models fit."""
+    """A pipeline of three out of six models, replaced by another after 20 jobs on average. Any two fit."""
     models = draw_models(rng, 6)
     stages = rng.sample(models, 3)
 
@@ -65,13 +65,13 @@ def hourly(rng):
 
 
 def uniform(rng):
-    """Any of five models, of which two fit."""
+    """Any of five models, of which any two fit."""
     models = draw_models(rng, 5)
     return models, room_for(2, models), lambda: [rng.choice(models).name], 5
 
 
 def favourites(rng):
-    """Runs of 1 to 4 requests for one of eight models, some far more popular than others. Three fit."""
+    """Runs of 1 to 4 requests for one of eight models, some far more popular than others. Any three fit."""
     models = draw_models(rng, 8, idle_ttl_seconds=120)
     return models, room_for(3, models), lambda: zipf(rng, models) * rng.randint(1, 4), 20
 

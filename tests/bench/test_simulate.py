@@ -13,7 +13,8 @@ def test_the_cost_policy_spends_less_time_loading_than_lru_and_more_than_a_clair
 
 @pytest.mark.parametrize("make", simulate_prefetch.PIPELINES)
 def test_on_pipelines_swap_waits_at_most_six_tenths_as_long_as_plain_lru(make):
-    waited = simulate_prefetch.simulate(make, seeds=range(2), length=200)
+    # In some seeds three small models fit and there is nothing to hide, so a few seeds would not do.
+    waited = simulate_prefetch.simulate(make, seeds=range(10), length=200)
     assert waited["swap"] <= 0.6 * waited["plain LRU"]
 
 
