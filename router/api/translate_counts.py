@@ -38,7 +38,8 @@ async def complete(service: Service, call: Call, chat_request: Body) -> tuple[st
     async with ask(service, call.name, CHAT_PATH, chat_request, within=call) as answer:
         await raise_refusal(answer)
         pieces = [piece async for data in answer for piece in reader.feed(data)]
-    *pieces, ending = *pieces, *reader.close()
+    pieces += reader.close()
+    ending = pieces[-1]
     assert isinstance(ending, Ending)
     return "".join(piece.text for piece in pieces if isinstance(piece, Text)), ending
 

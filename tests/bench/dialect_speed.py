@@ -9,7 +9,7 @@ from tests.bench.common import Row
 from tests.support.models import SMOLLM
 from tests.support.router import CHAT
 
-ROUNDS = 15
+ROUNDS = 9
 TOKENS = 24
 PROMPT = "Write a long story about a lighthouse."
 MESSAGES = [{"role": "user", "content": PROMPT}]
