@@ -29,6 +29,13 @@ class Times:
     after_swap: float
 
 
+class Comparison(Row):
+    """A row with no target, and so with no verdict."""
+
+    def __str__(self):
+        return f"| {self.measure} | {self.ours} | {self.baseline} | {self.result} | {self.target} | |"
+
+
 def ask(client, model, messages):
     body = {"model": model, "messages": messages, "max_tokens": 1, "temperature": 0}
     return client.post(CHAT, json=body).raise_for_status().json()
@@ -92,7 +99,7 @@ def against_peer(engine, ours, peer, theirs):
         (f"First token after a swap, {ours.tokens:,} tokens", ours.after_swap, theirs.after_swap),
         ("Cold-start penalty", ours.cold_penalty, theirs.cold_penalty),
     ):
-        yield Row(
+        yield Comparison(
             f"{what}, {engine}", f"{own:.2f} s", f"{peer}, {other:.2f} s", f"{own / other:.2f} times", "none", True
         )
 
