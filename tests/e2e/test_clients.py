@@ -115,23 +115,25 @@ def test_a_text_model_run_as_vlm_serves_responses_and_messages(served, client):
 
 def test_the_metrics_count_the_tokens_that_clients_are_told_of(served, client):
     def counts():
-        return [served.metric(f"{name}_tokens_total", model="tools") for name in ("prompt", "cached", "generated")]
+        return [served.metric(f"{name}_tokens_total", model="chat") for name in ("prompt", "cached", "generated")]
 
-    served.unload("tools")
+    served.unload("chat")
     before = counts()
-    usages = [client.chat.completions.create(model="tools", messages=user("[hello]")).usage for _ in range(2)]
+    usages = [
+        client.chat.completions.create(model="chat", messages=user("Count."), max_tokens=4).usage for _ in range(2)
+    ]
     told = np.sum([[u.prompt_tokens, u.prompt_tokens_details.cached_tokens, u.completion_tokens] for u in usages], 0)
     assert all(told > 0)
     wait_for(lambda: counts() == list(before + told))
-    assert served.metric("tokens_per_second", model="tools") > 0
-    assert served.metric("generation_seconds_total", model="tools") > 0
+    assert served.metric("tokens_per_second", model="chat") > 0
+    assert served.metric("generation_seconds_total", model="chat") > 0
 
 
 def test_saved_prompts_are_counted_and_can_be_deleted(served, client):
     def cached_tokens():
-        messages = user("Many words, so that the prompt is worth saving. " * 40 + "[hello]")
-        usage = client.chat.completions.create(model="tools", messages=messages).usage
-        assert served.unload("tools").status_code == 204
+        messages = user("Many words, so that the prompt is worth saving. " * 15)
+        usage = client.chat.completions.create(model="chat", messages=messages, max_tokens=2).usage
+        assert served.unload("chat").status_code == 204
         return usage.prompt_tokens_details.cached_tokens
 
     served.client.delete("/api/prompts").raise_for_status()
@@ -140,7 +142,7 @@ def test_saved_prompts_are_counted_and_can_be_deleted(served, client):
     assert served.metric("prompt_store_hits_total") == hits + 1 and served.metric("prompt_store_saves_total") > 0
     size_bytes = wait_for(lambda: served.metric("prompt_store_bytes"))
     assert served.client.delete("/api/prompts?model=embed").json()["entries"] == 0
-    assert served.client.delete("/api/prompts?model=tools").json()["bytes"] == size_bytes
+    assert served.client.delete("/api/prompts?model=chat").json()["bytes"] == size_bytes
     assert served.metric("prompt_store_bytes") == 0 == cached_tokens()
 
 
