@@ -19,6 +19,7 @@ from router.proxy.caller import Caller
 from router.proxy.json_fields import encode_json
 
 POLL_SECONDS = 0.25
+PIECE_BYTES = 128 * 1024
 
 
 class _Tail:
@@ -71,8 +72,16 @@ async def events(request: web.BaseRequest, service: Service) -> web.StreamRespon
                 batch.append(_event("log", {"model": request.query["logs"], "lines": lines}))
             if (status := await service.snapshots.event(caller, service.closing)) is not last_status:
                 batch.append(last_status := status)
-            await response.write(b"".join(batch))
+            await _write_in_pieces(response, batch)
     return response
+
+
+async def _write_in_pieces(response: web.StreamResponse, events: list[bytes]) -> None:
+    """The status of thousands of models is megabytes, and every follower gets it at the same moment."""
+    text = b"".join(events)
+    for start in range(0, len(text), PIECE_BYTES):
+        await response.write(text[start : start + PIECE_BYTES])
+        await asyncio.sleep(0)
 
 
 def _event(name: str, data: dict[str, Any]) -> bytes:

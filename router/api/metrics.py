@@ -20,6 +20,7 @@ from router.scheduler.states import Reason, State
 
 # A model has some 40 series, all 0 until it is used. Past this many models, an unused one has only its state.
 MOST_UNUSED_MODELS = 200
+SAMPLES_AT_ONCE = 500
 _EVICTION_REASONS = [reason for reason in Reason if reason not in (Reason.FAILURE, Reason.SHUTDOWN)]
 
 ROUTER_GAUGES = {
@@ -129,7 +130,6 @@ class Metrics:
             series.labels(model)
 
     async def scrape(self, caller: Caller) -> bytes:
-        """The pool is read on the loop. The text is written in a thread, since a large one would pause every stream."""
         async with self._one_scrape:
             registry, view = self._pool.registry, self._pool.view
             for name in list(itertools.islice(filter(registry.is_real, registry.models), MOST_UNUSED_MODELS)):
@@ -150,16 +150,28 @@ class Metrics:
                 return is_own and ("model" not in labels or caller.sees(known.get(labels["model"], labels["model"])))
 
             families = itertools.chain(_gauges(router, models, set(self._zeroed)), self._registry.collect())
-            page = _Page(_only(families, shows) if caller.is_bounded else families)
-            return await asyncio.to_thread(prometheus.generate_latest, page)
+            return await _as_text(_only(families, shows) if caller.is_bounded else families)
 
 
 @dataclass(frozen=True)
-class _Page(Collector):
-    families: Iterable[Metric]
+class _OneFamily(Collector):
+    family: Metric
 
     def collect(self) -> Iterable[Metric]:
-        return self.families
+        return [self.family]
+
+
+async def _as_text(families: Iterable[Metric]) -> bytes:
+    """In slices, so that no stream pauses. A thread would not do: it keeps the GIL from the loop for 5 ms at a time."""
+    pieces = []
+    for family in families:
+        samples = family.samples
+        for start in range(0, len(samples) or 1, SAMPLES_AT_ONCE):
+            await asyncio.sleep(0)
+            family.samples = samples[start : start + SAMPLES_AT_ONCE]
+            text = prometheus.generate_latest(_OneFamily(family))
+            pieces.append(text.split(b"\n", 2)[2] if start else text)  # its HELP and TYPE lines may come only once
+    return b"".join(pieces)
 
 
 def _gauges(router: Status, models: dict[str, Status | None], zeroed: set[str]) -> Iterator[Metric]:

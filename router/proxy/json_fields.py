@@ -79,6 +79,3 @@ async def _value(body: Body, span: Span) -> Any:
 
 def _invalid(cause: ValueError) -> ApiError:
     return ApiError(400, "invalid_json", f"The body is not usable JSON: {cause}.")
-
-
-JsonFields = JsonBodyFields

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import subprocess
 
 import pytest
 
@@ -33,6 +34,13 @@ def test_an_unused_model_has_only_its_state_until_it_is_used(router):
     assert series_of(NAMES[-1]) == [f'mlx_swap_worker_state{{model="{NAMES[-1]}",state="unloaded"}} 1.0']
     assert router.ask(NAMES[-1]).is_success
     assert f'mlx_swap_evictions_total{{model="{NAMES[-1]}",reason="idle"}} 0.0' in series_of(NAMES[-1])
+
+
+def test_a_scrape_that_is_written_in_slices_is_still_one_valid_page(router, program):
+    text = router.client.get("/metrics").text
+    checked = subprocess.run([program("promtool"), "check", "metrics"], input=text, capture_output=True, text=True)
+    assert (checked.returncode, checked.stderr) == (0, "")
+    assert router.metric("worker_state") == len(NAMES)
 
 
 def test_those_who_follow_the_events_share_each_status(router):
