@@ -14,8 +14,8 @@ from tests.proxy.support import error_of, shared_router
 from tests.support.router import CHAT, wait_for
 from workers.contract.protocol import PRIORITY_HEADER
 
-KIDS, NARROW, PLAIN, HELPER = (
-    {"Authorization": f"Bearer secret-{name}"} for name in ("kids", "narrow", "plain", "helper")
+KIDS, NARROW, PLAIN, HELPER, JOBS = (
+    {"Authorization": f"Bearer secret-{name}"} for name in ("kids", "narrow", "plain", "helper", "jobs")
 )
 HIDDEN = "payroll"
 
@@ -32,7 +32,8 @@ def router(tmp_path_factory):
         models["single"] = router.standin("single", max_concurrency=1)
         models["hasty"] = router.standin("hasty", queue_timeout=0.2)
         api_keys = [
-            {"key": "secret-kids", "name": "kids", "priority": "low", "models": ["story", "hast*", "single"]},
+            {"key": "secret-kids", "name": "kids", "models": ["story", "hast*"]},
+            {"key": "secret-jobs", "name": "jobs", "priority": "low"},
             {"key": "secret-narrow", "models": ["tale"]},
             "secret-plain",
         ]
@@ -103,11 +104,11 @@ def test_an_admin_key_with_a_list_operates_only_those_models(router):
 
 
 def test_a_keys_name_labels_its_requests_in_metrics_and_the_log(router):
-    before = router.metric("requests_total", key="kids"), router.metric("queue_wait_seconds_count", priority="low")
-    assert ask(router, KIDS, "story", service_tier="priority").is_success and router.ask("story").is_success
-    wait_for(lambda: router.metric("requests_total", key="kids") == before[0] + 1)
+    before = router.metric("requests_total", key="jobs"), router.metric("queue_wait_seconds_count", priority="low")
+    assert router.ask("story").is_success and ask(router, JOBS, "story", service_tier="priority").is_success
+    wait_for(lambda: router.metric("requests_total", key="jobs") == before[0] + 1)
     assert router.metric("queue_wait_seconds_count", priority="low") == before[1] + 1
-    wait_for(lambda: "for story by key kids: 200" in router.log)
+    wait_for(lambda: "for story by key jobs: 200" in router.log)
     for_all, for_kids = (router.client.get("/metrics", headers=key).text for key in (PLAIN, KIDS))
     assert 'key="root"' in for_all and 'key="root"' not in for_kids and "secret" not in for_all
 
@@ -209,7 +210,7 @@ def test_only_a_built_in_worker_is_told_the_priority_and_never_by_the_client(tmp
 def test_the_queue_serves_a_higher_priority_first(router, threads):
     with router.stream("single", chunks=2, hang_after=1):
         answers = []
-        for count, key in enumerate((KIDS, PLAIN, PLAIN | {"X-Priority": "high"}), 1):
+        for count, key in enumerate((JOBS, PLAIN, PLAIN | {"X-Priority": "high"}), 1):
             answers.append(threads.submit(ask, router, key, "single", chunks=1))
             status = router.wait_until("single", queued=count)
         assert status["queued_by_priority"] == {"high": 1, "normal": 1, "low": 1}

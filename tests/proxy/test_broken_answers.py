@@ -17,6 +17,8 @@ from tests.proxy.support import (
     shared_router,
 )
 
+pytestmark = pytest.mark.slow
+
 EVENT = "data: 1\n\n"
 FRAMINGS = {
     "chunked": f"Transfer-Encoding: chunked\r\n\r\n9\r\n{EVENT}\r\n",

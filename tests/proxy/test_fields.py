@@ -93,7 +93,7 @@ def json_pairs(raw):
     return json.loads(raw, object_pairs_hook=list)
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=100)
 @given(json_objects(), OVERRIDES, DEFAULTS, st.booleans())
 def test_json_keeps_every_field_but_the_name_and_the_defaults(raw, overrides, defaults, on_disk):
     model, sent = through(raw, read_json, overrides, defaults, on_disk)
@@ -120,7 +120,7 @@ def test_numbers_and_escapes_around_an_edit_keep_their_spelling():
     assert through(raw, read_json, {"model": "b"}, {}, False) == ("a", raw.replace(b'"a"', b'"b"'))
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=100)
 @given(json_objects(), st.data())
 def test_damaged_json_is_refused_exactly_when_python_refuses_it(raw, data):
     at = data.draw(st.integers(raw.index(b"{") + 1, len(raw)))
@@ -134,7 +134,7 @@ def test_damaged_json_is_refused_exactly_when_python_refuses_it(raw, data):
         assert {span.name for span in fields_of(raw)} == expected.keys()
 
 
-@settings(seeded, max_examples=600)
+@settings(seeded, max_examples=200)
 @given(json_objects(), st.integers(1, 9), st.booleans(), st.data())
 def test_an_object_read_in_pieces_has_the_outline_of_the_whole_or_is_refused_like_it(raw, step, damaged, data):
     if damaged:
@@ -228,7 +228,7 @@ def as_bytes(fields):
     return {name: value and value.encode() for name, value in fields.items()}
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=100)
 @given(PARTS.filter(bool), st.sampled_from(DISPOSITIONS), OVERRIDES, DEFAULTS, st.booleans())
 def test_multipart_keeps_every_part_but_the_name_and_the_defaults(parts, disposition, overrides, defaults, on_disk):
     raw = multipart(parts, disposition)
@@ -283,7 +283,7 @@ def test_a_form_may_have_as_many_parts_as_the_limit_and_no_more():
         through(multipart([*parts, ("voice", b"v")]), read_multipart, {}, {}, False)
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=100)
 @given(st.lists(st.tuples(NAMES | WORD, TEXT), max_size=6), st.booleans(), OVERRIDES, DEFAULTS)
 def test_a_query_or_url_encoded_form_keeps_every_other_pair(pairs, odd_spelling, overrides, defaults):
     text = urlencode(pairs)

@@ -10,7 +10,9 @@ from tests.support.models import SMOLLM, snapshot
 from tests.support.router import CHAT, Router, is_running, wait_for
 from workers.contract.protocol import HANDED_BACK_HEADER
 
-STALL_SECONDS = 10
+pytestmark = pytest.mark.slow
+
+STALL_SECONDS = 5
 HANDED_BACK = f"HTTP/1.1 503 Busy\r\n{HANDED_BACK_HEADER}: 1\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
@@ -45,7 +47,6 @@ def test_a_request_that_is_handed_back_is_queued_again_and_counted_once(router, 
     wait_for(lambda: router.metric("requests_total", model="scripted") == before + 1)
 
 
-@pytest.mark.slow
 def test_queue_timeout_bounds_all_of_a_requests_tries_together(router):
     answer = router.client.post(CHAT, json={"model": "impatient"}, headers=script(HANDED_BACK))
     assert error_of(answer) == (503, "queue_timeout")
@@ -96,7 +97,6 @@ def test_a_waiter_whose_name_means_nothing_any_more_gets_404_at_once(router, thr
         assert error_of(waiter.result()) == (404, "model_not_found")
 
 
-@pytest.mark.slow
 def test_a_request_that_waits_for_memory_is_not_stalled(tmp_path, threads):
     with Router(tmp_path) as router:
         chat = {"model": str(snapshot(SMOLLM)), "stall_timeout": STALL_SECONDS}
