@@ -311,7 +311,7 @@ def test_a_download_shows_its_progress(page, router):
         button(page, "Load a").click()
         expect(row(page, "a")).to_contain_text(re.compile("downloading.*21 MB of 42 MB"))
         expect(page.get_by_role("progressbar", name="Download of a")).to_have_js_property("value", 0.5)
-        expect(page.locator("#queue")).to_contain_text("downloading")
+        expect(button(page, "Cancel loading a")).to_be_enabled()
         go_on.set()
         expect(page.get_by_role("progressbar")).to_be_hidden()
 
