@@ -12,7 +12,7 @@ from workers import limits
 POLL_SECONDS = 0.1
 
 
-class Reply(Enum):
+class Verdict(Enum):
     GRANTED = "granted"
     COMING = "coming"  # the router hasn't answered yet, or is freeing the room
     REFUSED = "refused"  # for now: the question stands, and is granted when there is room
@@ -69,7 +69,7 @@ class Allowance:
         limits.trim()  # the router measures the worker now, and would charge it for the load's leftovers
         self._smallest_bytes = self.held_bytes()
 
-    def ask(self, total_bytes: float, waiting: int = 0) -> Reply:
+    def ask(self, total_bytes: float, waiting: int = 0) -> Verdict:
         """Replaces the question before it. `waiting` is how many requests are held up until it is granted."""
         with self._changed:
             self._asked_bytes, self._asked_waiting = int(total_bytes), waiting
@@ -153,7 +153,7 @@ class Allowance:
                 raise failure
             self._waiting_holds.append(total)
             self._tell()
-            if self._reply(total) is Reply.REFUSED:
+            if self._reply(total) is Verdict.REFUSED:
                 limits.trim()
                 self.on_short()
             self._progress()
@@ -170,7 +170,7 @@ class Allowance:
             self._serial, self._told = self._serial + 1, question
             self._send("want", serial=self._serial, bytes=wanted, waiting=question[1])
 
-    def _reply(self, total_bytes: int) -> Reply:
+    def _reply(self, total_bytes: int) -> Verdict:
         if total_bytes <= self._charge_bytes:
-            return Reply.GRANTED
-        return Reply.COMING if self._coming or self._answered_serial < self._serial else Reply.REFUSED
+            return Verdict.GRANTED
+        return Verdict.COMING if self._coming or self._answered_serial < self._serial else Verdict.REFUSED

@@ -16,11 +16,11 @@ def check(
     no_auth: options.NoAuth = False,
 ) -> None:
     """Check a registry, and print what would run. Nothing is started or downloaded."""
-    from router.cli.plan import Plan
+    from router.cli.plan import RegistryReport
     from router.config import ConfigError, Sources, load
 
     with failing_on(ConfigError):
-        plan = Plan(load(Sources(file.expanduser(), no_auth=no_auth)))
+        plan = RegistryReport(load(Sources(file.expanduser(), no_auth=no_auth)))
     table(list(plan.settings()))
     if plan.config.models:
         say()

@@ -13,7 +13,7 @@ _ROUTERS_WORDS = {"ready": "loaded", "unloaded": None}
 
 
 @dataclass(frozen=True)
-class Row:
+class Listing:
     name: str
     kind: str | None
     size_bytes: int
@@ -23,7 +23,7 @@ class Row:
     problem: str | None
 
 
-def rows(config: Config, found: list[Found], states: dict[str, str]) -> list[Row]:
+def rows(config: Config, found: list[Found], states: dict[str, str]) -> list[Listing]:
     listed = listed_models(config)
     names = Names(config, listed.values())
     own = [_row(model, find(model), "registry", states) for model in listed.values() if not model.entry.url]
@@ -32,7 +32,7 @@ def rows(config: Config, found: list[Found], states: dict[str, str]) -> list[Row
     return own + sorted((row for row in others if row.state != "not downloaded"), key=lambda row: row.name.casefold())
 
 
-def _row(model: Model, files: Finding, place: str, states: dict[str, str]) -> Row:
+def _row(model: Model, files: Finding, place: str, states: dict[str, str]) -> Listing:
     source = str(model.folder) if model.folder else model.entry.model
     kind, problem = model.entry.kind or ("command" if model.entry.command else None), why_unusable(files)
     if isinstance(files, Located):
@@ -46,7 +46,7 @@ def _row(model: Model, files: Finding, place: str, states: dict[str, str]) -> Ro
     if state == "on disk" and model.entry.command and not size_bytes:
         state = "installed"  # its program is, and it names no weights
     running = states.get(model.name, "unloaded")
-    return Row(model.name, kind, size_bytes, _ROUTERS_WORDS.get(running, running) or state, place, source, problem)
+    return Listing(model.name, kind, size_bytes, _ROUTERS_WORDS.get(running, running) or state, place, source, problem)
 
 
 def _weight_bytes(model: Model) -> int:

@@ -30,7 +30,7 @@ class AgentName(StrEnum):
 
 
 @dataclass(frozen=True)
-class Connection:
+class AgentTarget:
     url: str
     key: str
     model: str
@@ -40,7 +40,7 @@ class Connection:
 Setup = tuple[list[str], dict[str, str]]  # arguments, and environment variables
 
 
-def _claude(to: Connection) -> Setup:
+def _claude(to: AgentTarget) -> Setup:
     roles = ("MODEL", "DEFAULT_OPUS_MODEL", "DEFAULT_SONNET_MODEL", "DEFAULT_HAIKU_MODEL", "SMALL_FAST_MODEL")
     variables = {f"ANTHROPIC_{role}": to.model for role in roles} | {
         "ANTHROPIC_BASE_URL": to.url,
@@ -56,7 +56,7 @@ def _claude(to: Connection) -> Setup:
     return arguments, variables | {"ANTHROPIC_AUTH_TOKEN": to.key, "ANTHROPIC_API_KEY": ""}
 
 
-def _codex(to: Connection) -> Setup:
+def _codex(to: AgentTarget) -> Setup:
     provider = {"name": "mlx-swap", "base_url": f"{to.url}/v1", "wire_api": "responses", "env_key": "MLX_SWAP_API_KEY"}
     settings = {
         "model": to.model,
@@ -69,7 +69,7 @@ def _codex(to: Connection) -> Setup:
     return [word for pair in pairs for word in pair], {"MLX_SWAP_API_KEY": to.key}
 
 
-_AGENTS: dict[AgentName, tuple[Callable[[Connection], Setup], str]] = {
+_AGENTS: dict[AgentName, tuple[Callable[[AgentTarget], Setup], str]] = {
     AgentName.CLAUDE: (_claude, "@anthropic-ai/claude-code"),
     AgentName.CODEX: (_codex, "@openai/codex"),
 }
@@ -101,7 +101,7 @@ def launch(
             fail(f"The router can't tell the context length of {model!r}. Give it with --context-length.")
         if tokens < SMALL_CONTEXT:
             say(f"{model} holds {tokens:,} tokens, which may be too few for {agent}'s own instructions.", err=True)
-        own, variables = set_up(Connection(client.url, client.key or NO_KEY, model, tokens))
+        own, variables = set_up(AgentTarget(client.url, client.key or NO_KEY, model, tokens))
         status = _run([program, *own, *(arguments or ())], variables)
     raise typer.Exit(status)
 

@@ -13,7 +13,7 @@ from workers.contract.kinds import KINDS
 _HEADINGS = ("MODEL", "KIND", "MEMORY", "FILES", "STAYS", "SOURCE", "ALIASES")
 
 
-class Plan:
+class RegistryReport:
     def __init__(self, config: Config) -> None:
         """Raises ConfigError where `serve` would."""
         self.config = config

@@ -55,7 +55,7 @@ def convert(path: Path) -> Conversion:
     source = document.read(path)
     if not is_llama_swaps(source.data):
         raise ConfigError(f"{path}: this is no llama-swap config, whose `models` each have a `cmd`")
-    converter = _Converter(source, path.absolute().parent)
+    converter = _LlamaSwapReader(source, path.absolute().parent)
     try:
         converter.convert()
     except ValueError as error:
@@ -65,7 +65,7 @@ def convert(path: Path) -> Conversion:
     return converter.result
 
 
-class _Converter:
+class _LlamaSwapReader:
     def __init__(self, source: document.Document, folder: Path) -> None:
         self.result = Conversion()
         self._source, self._folder = source, folder

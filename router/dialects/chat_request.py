@@ -43,7 +43,7 @@ class Destination:
 
 
 @dataclass(frozen=True)
-class Plan:
+class AnswerPlan:
     """What is kept of a request while its translation waits and runs."""
 
     model: str

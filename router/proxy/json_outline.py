@@ -85,7 +85,7 @@ class Outliner:
     def feed(self, block: bytes) -> None:
         self._unread += block
         masked = b'"' * self._in_string + _mask(self._unread)
-        stretches = masked.split(b'"')  # outside and inside strings, by turns
+        stretches = masked.split(b'"')  # outside and inside strings, alternately
         if len(stretches) % 2 == 0 and len(stretches[-1]) >= _LONG_STRING_BYTES:
             self._cut(_end_of_characters(masked), b"".join(stretches[::2]), in_string=True)
             return

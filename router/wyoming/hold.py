@@ -33,7 +33,7 @@ class Hold:
     async def _keep(self, model: Model, route: str) -> None:
         with contextlib.suppress(ApiError):  # the request itself will meet the same error, and report it
             async with self._pool.lease(
-                model, route, "a voice assistant's turn", uncapped=True, priority="high"
+                model, route, "a voice assistant's request", uncapped=True, priority="high"
             ) as lease:
                 lease.watched = False  # the silence is the speaker's, and no stall of the worker
                 deadline = lease.now() + LONGEST_HOLD_SECONDS

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.router import CHAT, is_running, wait_for
 
-
 pytestmark = pytest.mark.slow
 
 

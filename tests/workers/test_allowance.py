@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from workers.allowance import Abandoned, Allowance, HandedBack, NeverFits, Reply
+from workers.allowance import Abandoned, Allowance, HandedBack, NeverFits, Verdict
 
 MB = 10**6
 
@@ -33,15 +33,15 @@ class Link:
 
 def test_a_question_is_sent_once_and_stands_until_it_is_granted():
     link = Link()
-    assert link.memory.ask(300 * MB, waiting=2) is Reply.COMING
+    assert link.memory.ask(300 * MB, waiting=2) is Verdict.COMING
     want = link.next()
     assert (want["op"], want["bytes"], want["waiting"]) == ("want", 300 * MB, 2)
     link.answer(want, 150 * MB)
-    assert link.memory.ask(300 * MB, waiting=2) is Reply.REFUSED
+    assert link.memory.ask(300 * MB, waiting=2) is Verdict.REFUSED
     link.answer(want, 150 * MB, coming=True)
-    assert link.memory.ask(300 * MB, waiting=2) is Reply.COMING
+    assert link.memory.ask(300 * MB, waiting=2) is Verdict.COMING
     link.answer(want, 300 * MB)
-    assert link.memory.ask(300 * MB, waiting=2) is Reply.GRANTED
+    assert link.memory.ask(300 * MB, waiting=2) is Verdict.GRANTED
     assert link.sent.empty()
 
 
@@ -88,6 +88,6 @@ def test_work_that_gives_up_withdraws_its_question(answer, failure):
 def test_with_no_scheduler_everything_is_granted_and_nothing_is_sent():
     link = Link(None)
     link.memory.rest()
-    assert link.memory.ask(10**15) is Reply.GRANTED
+    assert link.memory.ask(10**15) is Verdict.GRANTED
     assert link.work(10**15) > 0
     assert link.sent.empty()

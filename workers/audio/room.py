@@ -14,7 +14,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from workers import limits
-from workers.allowance import Allowance, HandedBack, NeverFits, Reply
+from workers.allowance import Allowance, HandedBack, NeverFits, Verdict
 from workers.audio.inference import Inference
 
 # For what MLX doesn't count: samples in NumPy, the encoder's buffers, Python's objects.
@@ -100,7 +100,7 @@ class PieceRoom:
             while lowest <= memory.most_bytes:
                 if covered := [seconds for seconds, total in totals.items() if total <= memory.charge_bytes]:
                     return covered[0]
-                if self._ask(min(totals[least_seconds], memory.most_bytes)) is Reply.GRANTED:
+                if self._ask(min(totals[least_seconds], memory.most_bytes)) is Verdict.GRANTED:
                     return least_seconds
                 if memory.make_way and self._inference.has_begun:
                     return least_seconds  # it can't be handed back, and to wait would hold up the drain for good
@@ -111,8 +111,8 @@ class PieceRoom:
         finally:
             memory.ask(memory.charge_bytes)  # this withdraws the question
 
-    def _ask(self, total_bytes: float) -> Reply:
-        while (reply := self._memory.ask(total_bytes, self._inference.request_count)) is Reply.COMING:
+    def _ask(self, total_bytes: float) -> Verdict:
+        while (reply := self._memory.ask(total_bytes, self._inference.request_count)) is Verdict.COMING:
             if self._memory.make_way:
                 break
             self._wait()

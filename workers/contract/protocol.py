@@ -25,7 +25,7 @@ From the worker:
 Sizes are of the whole process. Each `want` and `rest` replaces the one before, and has a higher `serial`. The router
 answers each with `allow`, and sends another whenever the answer changes. `serial` names the latest that it has seen.
 `bytes` is what the worker may hold, and `most_bytes` the most that it could ever get (null for no limit). `coming` says
-that room is being freed for it. `make_way` asks it to hand back the requests that wait for memory, so that it can drain.
+that room is being freed for it. `make_way` asks it to hand back the requests that wait for memory, so it can drain.
 
 Requests travel apart from that, as HTTP on the unix socket that the spec names.
 """

@@ -12,7 +12,7 @@ from workers.host import Host
 from workers.payloads import event
 from workers.text.choices import Choice
 from workers.text.engine.interface import Admitted, Engine, Event, Failed, Running, Token
-from workers.text.prompts import Plan
+from workers.text.prompts import PreparedPrompt
 from workers.text.request import ChatRequest
 from workers.text.vocabulary import Vocabulary
 
@@ -21,7 +21,7 @@ QUIET_SECONDS = 5
 
 
 class Completion:
-    def __init__(self, plan: Plan, vocabulary: Vocabulary, model: str) -> None:
+    def __init__(self, plan: PreparedPrompt, vocabulary: Vocabulary, model: str) -> None:
         self._plan = plan
         is_chat = isinstance(plan.request, ChatRequest)
         chat_object = "chat.completion.chunk" if plan.request.stream else "chat.completion"

@@ -15,7 +15,7 @@ from workers.server import Answer, Routes, Streamed, WorkerRequest
 from workers.text import engine
 from workers.text.answers import Completion
 from workers.text.engine.interface import EngineSettings
-from workers.text.prompts import Plan, Planner
+from workers.text.prompts import Planner, PreparedPrompt
 from workers.text.request import read_chat, read_text
 from workers.text.vocabulary import Cancelled
 
@@ -68,7 +68,7 @@ class TextApi:
             return {"count": error.fields["prompt_tokens"], "estimated": True}
         return {"count": len(prompt.tokens), "tokens": list(prompt.tokens)}
 
-    async def _answer(self, request: WorkerRequest, plan: Plan) -> Answer:
+    async def _answer(self, request: WorkerRequest, plan: PreparedPrompt) -> Answer:
         completion = Completion(plan, self._planner.vocabulary, request.model)
         self._answering += 1
         request.cleanup.callback(self._end, completion)

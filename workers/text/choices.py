@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workers.text.engine.interface import Ended, Token
-from workers.text.prompts import Plan
+from workers.text.prompts import PreparedPrompt
 from workers.text.reader import Reader, Stretch
 from workers.text.request import ChatRequest
 from workers.text.stops import StopScanner
@@ -23,7 +23,7 @@ class _Unsent:
 
 
 class Choice:
-    def __init__(self, index: int, plan: Plan, vocabulary: Vocabulary) -> None:
+    def __init__(self, index: int, plan: PreparedPrompt, vocabulary: Vocabulary) -> None:
         self._index, self._request, self._vocabulary = index, plan.request, vocabulary
         self._is_chat = isinstance(plan.request, ChatRequest)
         self._one_call = isinstance(plan.request, ChatRequest) and plan.request.one_call

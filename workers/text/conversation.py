@@ -43,13 +43,13 @@ class Abilities:
 
 
 @dataclass
-class Conversation:
+class TemplateInput:
     turns: list[Turn] = field(default_factory=list)
     sources: dict[str, list[object]] = field(default_factory=lambda: {"image": [], "audio": [], "video": []})
 
 
-def read(messages: Sequence[Message], calls: CallFormat) -> Conversation:
-    conversation = Conversation()
+def read(messages: Sequence[Message], calls: CallFormat) -> TemplateInput:
+    conversation = TemplateInput()
     for message in messages:
         role = "system" if message.role == "developer" else message.role
         turn = {**(message.model_extra or {}), "role": role, "content": _content(message, conversation)}
@@ -113,7 +113,7 @@ def _joined(first: Turn, second: Turn) -> Turn:
     return first | {"content": _merged([part for parts in listed for part in parts], "\n\n")}
 
 
-def _content(message: Message, conversation: Conversation) -> str | list[dict[str, Any]]:
+def _content(message: Message, conversation: TemplateInput) -> str | list[dict[str, Any]]:
     if isinstance(message.content, str):
         return message.content
     parts: list[dict[str, Any]] = []

@@ -14,7 +14,7 @@ from workers.contract.options import TextOptions
 from workers.contract.protocol import LoadSpec
 from workers.errors import WorkerError, unsupported
 from workers.text import attachments, conversation, infill, upstream
-from workers.text.conversation import Conversation, Turn
+from workers.text.conversation import TemplateInput, Turn
 from workers.text.engine.interface import Engine, Order, Prompt, Sampler
 from workers.text.grammar import Demands, Grammars, Rules, SectionGuide
 from workers.text.markup import TAUGHT, Section
@@ -29,7 +29,7 @@ _IMAGE_SIZES = {"min_pixels", "max_pixels", "resize_shape"}
 
 
 @dataclass(frozen=True)
-class Plan:
+class PreparedPrompt:
     request: Generation
     orders: list[Order]  # one for each choice
     layout: Layout
@@ -49,7 +49,7 @@ class Planner:
         self._sampling = _checkpoint_sampling(spec.path) if spec.kind == "vlm" else {}
         self._sampling |= {name: value for name, value in chosen.items() if value is not None}
 
-    def chat(self, request: ChatRequest, cancelled: Cancelled) -> Plan:
+    def chat(self, request: ChatRequest, cancelled: Cancelled) -> PreparedPrompt:
         prompt, section = self.chat_prompt(request, cancelled)
         check_prompt_length(len(prompt.tokens), self._engine.context_tokens)
         markup, schema = self._template.markup, request.answer_schema
@@ -69,9 +69,9 @@ class Planner:
         layout = Layout(markup, section, tools, json_text=demands.binds_answer, json_calls=bool(demands.functions))
         is_guided = demands.binds_answer or demands.functions or demands.thinking_budget is not None
         rules = self._grammars.compile(demands, markup, cancelled) if is_guided else None
-        return Plan(request, self._orders(request, prompt, layout, rules, self._end_tokens), layout)
+        return PreparedPrompt(request, self._orders(request, prompt, layout, rules, self._end_tokens), layout)
 
-    def text(self, request: TextRequest, cancelled: Cancelled) -> Plan:
+    def text(self, request: TextRequest, cancelled: Cancelled) -> PreparedPrompt:
         prompt, ends = self.text_prompt(request, cancelled)
         check_prompt_length(len(prompt.tokens), self._engine.context_tokens)
         if max(prompt.tokens) >= (size := self._engine.vocabulary_size):
@@ -80,7 +80,9 @@ class Planner:
         rules = None if schema is None else self._grammars.compile(Demands(schema), None, cancelled)
         echo = request.prompt if request.echo else ""
         echo = echo if isinstance(echo, str) else self._engine.tokenizer.decode(echo)
-        return Plan(request, self._orders(request, prompt, Layout(), rules, self._end_tokens | ends), Layout(), echo)
+        return PreparedPrompt(
+            request, self._orders(request, prompt, Layout(), rules, self._end_tokens | ends), Layout(), echo
+        )
 
     def text_prompt(self, request: TextRequest, cancelled: Cancelled) -> tuple[Prompt, frozenset[int]]:
         if not isinstance(request.prompt, str):
@@ -119,7 +121,7 @@ class Planner:
         return self._template.render(turns, variables, request.add_generation_prompt)
 
     def _media_prompt(
-        self, request: ChatRequest, talk: Conversation, variables: dict[str, Any], cancelled: Cancelled
+        self, request: ChatRequest, talk: TemplateInput, variables: dict[str, Any], cancelled: Cancelled
     ) -> Prompt:
         if self._engine.processor is None:
             as_vlm = "If the model takes them, set `kind: vlm` for it in the registry."

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from workers.allowance import Abandoned, Reply
+from workers.allowance import Abandoned, Verdict
 from workers.host import Host
 
 IDLE_SECONDS = 0.5
@@ -127,7 +127,7 @@ class Batches:
 
         wanted = min(held + self.estimate_bytes(most_within(memory.most_bytes), tokens), memory.most_bytes)
         try:
-            while memory.ask(wanted) is Reply.COMING:
+            while memory.ask(wanted) is Verdict.COMING:
                 if cancelled():
                     raise Abandoned
                 memory.wait()

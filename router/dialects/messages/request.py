@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from router.dialects import chat_request as chat
-from router.dialects.chat_request import Conversation, Destination, Plan, image_part, text_part
+from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
 from router.dialects.documents import Json, JsonObject, dump, without_nulls
 
 # Claude Code's first system block. It differs from request to request, so nothing after it would be found in a cache.
@@ -17,7 +17,7 @@ _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 
 
 @dataclass(frozen=True)
-class MessagesPlan(Plan):
+class MessagesPlan(AnswerPlan):
     shows_thinking: bool = False
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from router.dialects.chat_request import Destination, Plan
+from router.dialects.chat_request import AnswerPlan, Destination
 from router.dialects.chat_stream import LARGEST_EVENT_BYTES
 from router.dialects.documents import Json, JsonObject, dump, without_nulls
 from router.errors import ApiError
@@ -16,7 +16,7 @@ _VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]]*+\])')
 
 
 @dataclass(frozen=True)
-class EmbedPlan(Plan):
+class EmbedPlan(AnswerPlan):
     is_old_form: bool = False
     input_count: int = 0  # with none, it asks only for the model to be loaded or unloaded
 

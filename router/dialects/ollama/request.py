@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from router.dialects import chat_request as chat
-from router.dialects.chat_request import Conversation, Destination, Plan, image_part, text_part
+from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
 from router.dialects.documents import LARGEST_COUNT, Json, JsonObject, dump, without_nulls
 
 COMPLETIONS_PATH = "/v1/completions"
@@ -17,7 +17,7 @@ _REFUSED_IN_GENERATE = {
 
 
 @dataclass(frozen=True)
-class OllamaPlan(Plan):
+class OllamaPlan(AnswerPlan):
     is_chat: bool = True
     is_empty: bool = False  # it asks only for the model to be loaded or unloaded
 

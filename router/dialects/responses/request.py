@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from router.dialects import chat_request as chat
-from router.dialects.chat_request import Conversation, Destination, Plan, image_part, text_part
+from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
 from router.dialects.documents import Json, JsonObject, dump, without_nulls
 from router.dialects.responses import compaction, tools
 
@@ -24,7 +24,7 @@ _TEXT_PARTS = ("input_text", "output_text", "text")
 
 
 @dataclass(frozen=True)
-class ResponsesPlan(Plan):
+class ResponsesPlan(AnswerPlan):
     settings_echo: bytes = b"{}"
     texts_echo: bytes = b"{}"
     offered: dict[str, tools.OfferedTool] = field(default_factory=dict)

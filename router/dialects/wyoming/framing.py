@@ -19,7 +19,7 @@ class BadEvent(Exception):
 
 
 @dataclass(frozen=True)
-class Header:
+class EventHeader:
     type: str
     data: dict[str, Any]
     data_bytes: int
@@ -30,7 +30,7 @@ class Header:
         return Event(self.type, data, rest[self.data_bytes :] or None)
 
 
-def read_header(line: bytes) -> Header:
+def read_header(line: bytes) -> EventHeader:
     fields = _object(line)
     data = fields.get("data") or {}
     if not isinstance(fields.get("type"), str) or not isinstance(data, dict):
@@ -39,7 +39,7 @@ def read_header(line: bytes) -> Header:
         _length(fields, "data_length", LARGEST_DATA_BYTES),
         _length(fields, "payload_length", LARGEST_PAYLOAD_BYTES),
     )
-    return Header(fields["type"], data, *lengths)
+    return EventHeader(fields["type"], data, *lengths)
 
 
 def _object(text: bytes) -> dict[str, Any]:

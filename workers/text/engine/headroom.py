@@ -6,7 +6,7 @@ import time
 import mlx.core as mx
 
 from workers import limits
-from workers.allowance import Allowance, Reply
+from workers.allowance import Allowance, Verdict
 from workers.text.engine.prompts import PromptCache
 
 # The charge is asked for in steps of this size, so that most tokens need no question.
@@ -77,7 +77,7 @@ class Headroom:
             self._wants[purpose] = (self._total_bytes(extra_bytes), waiting if was_waiting else 0)
             self._tell()
             self._memory.await_answer(ANSWER_SECONDS)
-            self.is_refused = self._tell() is not Reply.COMING
+            self.is_refused = self._tell() is not Verdict.COMING
             if not self.covers(extra_bytes):
                 return False
         self.withdraw(purpose)
@@ -110,7 +110,7 @@ class Headroom:
     def _total_bytes(self, extra_bytes: float) -> float:
         return float(self._memory.held_bytes() - mx.get_cache_memory() + self._pool_bytes + extra_bytes)
 
-    def _tell(self) -> Reply:
+    def _tell(self) -> Verdict:
         if not self._wants:
             return self._memory.ask(min(self._planned_bytes, self._memory.charge_bytes))
         total_bytes = math.ceil(max(total for total, _ in self._wants.values()) / STEP_BYTES) * STEP_BYTES
