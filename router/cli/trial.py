@@ -32,7 +32,8 @@ _CHAT = "/v1/chat/completions"
 
 async def run(registry: Config, model: Model, tell: Callable[[str], None]) -> Outcome:
     """Raises ApiError if the model doesn't load or answer."""
-    entry = model.entry.model_copy(update={"pinned": False, "preload": False, "idle_ttl": float("inf")})
+    plain = {"pinned": False, "preload": False, "idle_ttl": float("inf"), "prompt_store": False}
+    entry = model.entry.model_copy(update=plain)
     # With no spare, no worker is there before or after. Pressure would end the trial early.
     own = {"models": {model.name: entry}, "spare_workers": 0, "memory_pressure_threshold": float("inf")}
     settings = Settings().model_copy(update={**own, "memory_budget": registry.settings.memory_budget})

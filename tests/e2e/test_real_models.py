@@ -46,6 +46,7 @@ def test_without_a_registry_a_client_may_name_a_cached_model_and_no_network_is_n
     assert router.model(SMOLLM)["pid"] == spare["pid"]
 
 
+@pytest.mark.slow
 def test_twenty_switches_leave_the_memory_of_the_whole_tree_flat(router):
     router.start(max_resident_models=1, models=main_job.models(router.folder))
     jobs = [
@@ -109,6 +110,7 @@ def test_truncated_weights_evict_nothing_and_load_once_they_are_mended(router):
     wait_for(lambda: router.load("voice").status_code == 200, interval=0.2)
 
 
+@pytest.mark.slow
 def test_a_model_with_its_own_env_gets_a_fresh_process_and_the_routers_keys_stay_out_of_it(router):
     models = main_job.models(router.folder)
     models["voice"]["env"] = {"GREETING": "hello"}
