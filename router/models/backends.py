@@ -71,7 +71,7 @@ def _backend(kind: str) -> _Backend:
 
 @cache
 def _read_backend(folder: Path) -> _Backend:
-    types = {path.stem for path in (folder / "models").glob("[a-z]*")} - {"base"}
+    types = {path.stem for path in (folder / "models").glob("[A-Za-z]*")} - {"base"}
     source = (folder / "utils.py").read_text(encoding="utf-8")
     table = re.search(r"^MODEL_REMAPPING = (\{.*?^\})", source, re.MULTILINE | re.DOTALL)
     if table is None:
