@@ -114,7 +114,9 @@ def _speak(client: Client, model: str, text: str, output: Path | None, voice: st
         raise ClientError(f"{model!r} turns text into speech. Say where that goes, as with --output speech.wav.")
     if output and not output.parent.is_dir():
         raise ClientError(f"There is no folder {output.parent}.")
-    body = {"model": model, "input": text, "response_format": (output and output.suffix[1:].lower()) or "wav"}
+    ending = (output and output.suffix[1:].lower()) or "wav"
+    # A streamed file's header has no length.
+    body = {"model": model, "input": text, "response_format": ending, "stream": False}
     audio = _whole(client, model, "/v1/audio/speech", body | ({"voice": voice} if voice else {}))
     if output:
         output.write_bytes(audio)  # only now, so that a failure leaves an earlier file as it was
