@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
+from router import tasks
 from router.errors import ApiError
 from router.pool.endpoint import BROKEN
 from router.pool.lease import Lease
@@ -98,8 +99,9 @@ class SocketRelay:
             self._pool.on_change.discard(self._changed.set)
             for pump in self._pumps:
                 pump.cancel()
-            if self._upstream:  # here, because a client that hangs up right after its close cancels this task
-                await close(self._upstream, *self._client_close)
+            if self._upstream:
+                # A client that hangs up cancels this task, at any moment. The worker's end must be closed all the same.
+                await asyncio.shield(tasks.spawn(close(self._upstream, *self._client_close)))
 
     async def _open(self, call: Call, lease: Lease) -> Lease:
         self._worker, model, outgoing = lease.worker, call.target.model, prepare(call, lease.priority)
