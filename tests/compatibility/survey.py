@@ -25,6 +25,7 @@ ROUTES = [
     *(f"POST /v1/audio/{path}" for path in ("speech", "transcriptions", "translations", "separations")),
     *("GET /upstream/a/props", "POST /api/reload", "POST /v1/models?model_name=a", "DELETE /v1/models?model_name=a"),
 ]
+HUB_LINK = Path("/tmp/mlx-swap-compatibility-hub")  # a weight file's whole path is part of a fingerprint
 # The precision is part of a fingerprint, and is stated so that the fingerprints are the same on every platform.
 LEARNED_MODELS = {
     "whisper": {"model": WHISPER, "options": {"float32": "on"}},
@@ -86,7 +87,7 @@ def public_names(router, env=None):
 
 
 def learn(router, env=None):
-    """Load each model once, from a hub cache whose files have a fixed time. Returns `learned.json`."""
+    """Load each model once, from a hub cache whose files have a fixed path and time. Returns `learned.json`."""
     for entry in LEARNED_MODELS.values():
         source = snapshot(entry["model"])
         repo = router.folder / "hub" / source.parents[1].name
@@ -94,11 +95,14 @@ def learn(router, env=None):
         os.utime(repo / "snapshots/0/model.safetensors", (10**9, 10**9))
         (repo / "refs").mkdir()
         (repo / "refs/main").write_text("0")
-    env = {"HF_HUB_CACHE": str(router.folder / "hub"), **(env or {})}
+    HUB_LINK.unlink(missing_ok=True)
+    HUB_LINK.symlink_to(router.folder / "hub")
+    env = {"HF_HUB_CACHE": str(HUB_LINK), **(env or {})}
     router.start(env=env, models=LEARNED_MODELS, max_resident_models=1, spare_workers=0)
     for name in LEARNED_MODELS:
         router.load(name).raise_for_status()
     router.stop()
+    HUB_LINK.unlink()
     shutil.rmtree(router.folder / "hub")
     path = router.folder / "state/learned.json"
     wait_for(path.exists)
