@@ -1,12 +1,12 @@
 """What Home Assistant is told of the default speech models. It loads nothing, but reads files."""
 
 import contextlib
-import importlib.metadata
 from dataclasses import dataclass
 from typing import Any
 
 from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, TtsVoice
 
+from router.api.snapshots import VERSION
 from router.models.locate import Located
 from router.models.names import Target
 from router.models.weights import read_json
@@ -15,7 +15,6 @@ from workers.contract.speech import own_name
 from workers.contract.voices import list_voices
 
 PROGRAM = "mlx-swap"
-VERSION = importlib.metadata.version(PROGRAM)
 
 
 @dataclass(frozen=True)
