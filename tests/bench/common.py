@@ -31,11 +31,6 @@ def quick_command(name, *start_seconds, port="${PORT}"):
     return [sys.executable, "-I", "-S", str(HERE / "quick_standin.py"), str(port), name, *map(str, start_seconds)]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

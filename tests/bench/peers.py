@@ -12,9 +12,9 @@ import subprocess
 
 import httpx
 
-from tests.bench.common import free_port, is_listening
+from tests.bench.common import is_listening
 from tests.support.gguf import smollm_gguf
-from tests.support.router import wait_for
+from tests.support.router import free_port, wait_for
 
 CONTEXT_TOKENS = 8192
 _CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"

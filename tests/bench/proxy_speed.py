@@ -11,11 +11,11 @@ from statistics import median
 
 import psutil
 
-from tests.bench.common import HERE, Row, free_port, quick_command, server
+from tests.bench.common import HERE, Row, quick_command, server
 from tests.bench.raw_client import chunk_delays, p99, small_requests
 from tests.support.hub import Hub, fake_model
 from tests.support.models import SMOLLM, snapshot
-from tests.support.router import CHAT
+from tests.support.router import CHAT, free_port
 
 ROUNDS = 5
 REQUESTS = 3200

@@ -11,9 +11,10 @@ from statistics import median
 
 import httpx
 
-from tests.bench.common import Row, free_port, quick_command, server, timed
+from tests.bench.common import Row, quick_command, server, timed
 from tests.support.audio import CLIP
 from tests.support.models import SMOLLM, WHISPER, snapshot
+from tests.support.router import free_port
 from tests.support.worker import OPENBLAS
 
 ROUNDS = 7

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.bench.common import free_port
 from tests.support import main_job
 from tests.support.audio import CLIP, CLIP_WORDS
 from tests.support.models import MINILM, SMOLLM, WHISPER, snapshot
-from tests.support.router import clean_environment
+from tests.support.router import clean_environment, free_port
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.dialects.protocols import Messages, Ollama, Responses
 from tests.support.models import SMOLLM
-from tests.support.router import CHAT, wait_for
+from tests.support.router import CHAT, files_under, wait_for
 from tests.workers.engine import tiny
 from tests.workers.vlm.samples import data_url, png, tiny_smolvlm
 
@@ -52,7 +52,7 @@ def evict(router):
 
 
 def stored(router, pattern="*.prompt"):
-    return sorted((router.folder / "prompts").rglob(pattern))
+    return files_under(router.folder / "prompts", pattern)
 
 
 def without_and_with_an_eviction(router, openings):

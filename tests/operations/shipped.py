@@ -1,7 +1,6 @@
 """The files in config/, and the programs that run them."""
 
 import contextlib
-import socket
 import subprocess
 from pathlib import Path
 
@@ -20,11 +19,6 @@ def edited(name, replacements):
         assert old in text
         text = text.replace(old, new)
     return text
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

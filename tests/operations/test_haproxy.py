@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from websockets.sync.client import connect
 
-from tests.operations.shipped import edited, free_port, serving
-from tests.support.router import CHAT, Router, wait_for
+from tests.operations.shipped import edited, serving
+from tests.support.router import CHAT, Router, free_port, wait_for
 
 pytestmark = pytest.mark.slow
 

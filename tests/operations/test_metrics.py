@@ -8,8 +8,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from router.api.metrics import ROUTER_GAUGES
-from tests.operations.shipped import CONFIG, ROOT, edited, free_port, serving
-from tests.support.router import CHAT, Router, wait_for
+from tests.operations.shipped import CONFIG, ROOT, edited, serving
+from tests.support.router import CHAT, Router, free_port, wait_for
 from tests.workers.chat import scripted
 from tests.workers.chat.clients import user
 

@@ -15,8 +15,8 @@ import yaml
 from router import logs
 from router.cli import service_files
 from router.config.schema import Settings
-from tests.operations.shipped import free_port, serving
-from tests.support.router import CHAT, MLX_SWAP, clean_environment, standin_command, wait_for
+from tests.operations.shipped import serving
+from tests.support.router import CHAT, MLX_SWAP, clean_environment, free_port, standin_command, wait_for
 
 COMMAND = [sys.executable, "-P", "-m", "router"]
 VARIABLES = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}

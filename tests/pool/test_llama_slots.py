@@ -10,7 +10,7 @@ import pytest
 
 from tests.bench.common import quick_command
 from tests.support.gguf import smollm_gguf
-from tests.support.router import Router, is_running, wait_for
+from tests.support.router import Router, files_under, is_running, wait_for
 from tests.support.tiny_gguf import write_gguf
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def ask(router, messages=QUESTION):
 
 
 def saved(router):
-    return sorted(router.folder.rglob("*.prompt"))
+    return files_under(router.folder, "*.prompt")
 
 
 def unload_and_wait_for_the_entry(router):
@@ -126,7 +126,7 @@ def test_a_server_that_dies_or_hangs_at_its_save_leaves_no_entry_and_is_still_st
             router.wait_until("llama", state="stopping")
             server.kill()
         assert (unloading.result().status_code, is_running(server.pid)) == (204, False)
-        assert not [*saved(router), *router.folder.rglob("*.partial")]
+        assert not [*saved(router), *files_under(router.folder, "*.partial")]
         assert ask(router) == right
 
 
@@ -145,7 +145,7 @@ def test_with_saving_off_or_no_room_the_server_still_runs_and_nothing_is_kept(ro
     router.start(models={"llama": llama()}, **setting)
     ask(router)
     router.unload("llama")
-    assert not [*saved(router), *router.folder.rglob("*.partial")]
+    assert not [*saved(router), *files_under(router.folder, "*.partial")]
 
 
 def test_saved_prompts_go_with_the_router_after_kill_9_and_at_the_next_start_after_a_power_cut(router, llama, tmp_path):

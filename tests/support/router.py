@@ -1,11 +1,13 @@
 """A real `mlx-swap serve` process, and ways to watch it from outside."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -37,6 +39,16 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def files_under(folder, pattern):
+    """Unlike `rglob`, this bears with folders that are deleted while it looks."""
+    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in fnmatch.filter(names, pattern))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def standin_command(name, *flags):

@@ -21,6 +21,7 @@ def within_spare(router, entry, spare_bytes, first_request):
     router.start(**registry)
     first_request().raise_for_status()
     pid = router.model("m")["pid"]
+    wait_for(lambda: router.model("m")["charged_bytes"] <= 1.1 * held_bytes(pid))
     rest_bytes = held_bytes(pid)
     router.write(memory_budget=rest_bytes + spare_bytes, **registry)
     wait_for(lambda: router.status()["memory"]["budget_bytes"] == rest_bytes + spare_bytes)
