@@ -50,7 +50,7 @@ BUILTIN = [
     ({"a/adapter_config.json": b"{}"}, {"options": {"adapter_path": "m/a"}}, "lacks adapters.safetensors"),
     (ADAPTER, {"options": {"adapter_path": "m/a"}}, None),
     (ADAPTER, {"options": {"draft_model": "m/a"}}, "lacks config.json"),
-    (whisper_conversion(), {"options": {"no_such_argument": 1}}, "unknown option"),
+    (whisper_conversion(), {"options": {"max_audio_seconds": "long"}}, "`max_audio_seconds`"),
     (whisper_conversion() | {"model.safetensors": None, "weights.safetensors": None, "weights.npz": b"PK"}, {}, "npz"),
 ]
 

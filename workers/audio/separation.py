@@ -73,7 +73,8 @@ class Separator:
     def __init__(self, model: Any, runner: Runner) -> None:
         self._model = model
         self._runner = runner
-        self._options = {"ode_decode_chunk_size": DECODE_CHUNK_FRAMES, **runner.model_options}
+        options = upstream.accepted(model.separate_long, runner.model_options)
+        self._options = {"ode_decode_chunk_size": DECODE_CHUNK_FRAMES, **options}
         self._piece_seconds = float(self._options.pop("chunk_seconds", PIECE_SECONDS))
         self._overlap_seconds = float(self._options.pop("overlap_seconds", OVERLAP_SECONDS))
         # The codec's first layers work at the audio's own rate, with about ten of their outputs alive at once.

@@ -93,8 +93,7 @@ def describe(spec: LoadSpec) -> tuple[Path, dict[str, Any], str]:
 
 def prepare(spec: LoadSpec) -> Path:
     """Check what the router has checked, since files may have changed. Returns the folder to give to mlx-audio."""
-    # The options were checked against the same code, and reading it again would slow the load.
-    if cause := speech.why_not(spec.kind, *describe(spec), options={}):
+    if cause := speech.why_not(spec.kind, *describe(spec), spec.options):
         raise ValueError(cause)
     # Many models pass `trust_remote_code=True` to transformers, whatever their caller wants.
     govern_remote_code(spec.trust_remote_code, {})
@@ -132,6 +131,12 @@ def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict
     """The arguments that `function` names. Its `**kwargs` often lead to code that fails on an unknown one."""
     names = parameters(function)
     return {name: value for name, value in arguments.items() if name in names}
+
+
+def tolerated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """All of the arguments if `function` has `**kwargs`, and otherwise those that it names."""
+    takes_any = any(each.kind is inspect.Parameter.VAR_KEYWORD for each in parameters(function).values())
+    return dict(arguments) if takes_any else accepted(function, arguments)
 
 
 def generate(model: Any, subject: Any, arguments: Mapping[str, Any], stream: bool) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from workers.contract import speech
+from workers.contract import backends, speech
 from workers.contract.voices import list_voices
 
 # A Kokoro voice's name starts with the letter of its language.
@@ -28,7 +28,12 @@ _TAG = re.compile(r"[a-z]{2,3}(-[A-Za-z]{2,4})?")
 
 def language_names() -> dict[str, str]:
     """Whisper's codes in the order of its tokens, each with the language's name in lower-case English."""
-    return speech.constant("stt/models/whisper/tokenizer.py", "LANGUAGES")
+    return backends.table("stt", "models/whisper/tokenizer.py", "LANGUAGES")
+
+
+def language_code(tag: str) -> str:
+    """`en` for `en-US`, `en_GB` or `EN`."""
+    return tag.lower().replace("_", "-").partition("-")[0]
 
 
 def languages(kind: str, folder: Path, config: dict[str, Any], name: str) -> list[str]:

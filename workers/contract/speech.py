@@ -1,11 +1,10 @@
 """What the router can tell of a speech model before it loads one: whether it can run, and what else it needs.
 
-mlx-audio is read as files, because importing it takes seconds and brings MLX with it. A family is one of its model
-packages, such as `whisper`. These functions read the disk, so keep them off the event loop.
+A family is one of mlx-audio's model packages, such as `whisper`. These functions read the disk, so keep them off the
+event loop.
 """
 
 import ast
-import importlib.util
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,12 +14,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from workers.contract import backends
 from workers.contract.installing import install_packages, install_step
-from workers.contract.kinds import EXTRA_MODULES
 from workers.contract.options import Options
 
-# For each kind, the part of mlx-audio that has its families.
-CATEGORIES = {"stt": "stt", "tts": "tts", "separation": "sts"}
 # SAM-Audio, the one family that the separation worker runs, has no model_type.
 SEPARATION_KEYS = frozenset({"audio_codec", "transformer"})
 
@@ -67,11 +64,18 @@ def why_not(kind: str, folder: Path, config: dict[str, Any], name: str, options:
     if found is None and kind == "separation":
         return "separation needs a SAM-Audio model, such as mlx-community/sam-audio-large-fp16."
     if found is None:
-        known = ", ".join(sorted(families(kind)))
+        known = ", ".join(sorted(backends.families(kind)))
         return f"the {kind} worker can't run the architecture {_model_type(config) or 'unknown'!r}. It runs {known}."
     if found == "whisper" and not has_processor(folder) and not missing_processor(kind, folder, config, name):
         return "it has no tokenizer or preprocessor files, and none of OpenAI's Whisper models has its vocabulary."
-    return _missing_packages(kind, found) or _why_not_options(kind, found, options)
+    return _missing_packages(kind, found) or _why_not_options(kind, options)
+
+
+def warnings(kind: str, config: dict[str, Any], name: str, options: Mapping[str, Any]) -> list[str]:
+    """A sentence for each option that has no effect. The model loads all the same."""
+    found, given = family(kind, config, name), options.keys() - SpeechOptions.model_fields.keys()
+    unknown = sorted(given - _names_in_code(kind, found)) if found and given else []
+    return [f"the option {option!r} has no effect, as mlx-audio's {found} has no such argument" for option in unknown]
 
 
 def missing_processor(kind: str, folder: Path, config: dict[str, Any], name: str) -> Processor | None:
@@ -103,48 +107,29 @@ def family(kind: str, config: dict[str, Any], name: str) -> str | None:
     if kind == "separation":
         return "sam_audio" if config.keys() >= SEPARATION_KEYS else None
     words = list(_words(name))
-    remapping = constant(f"{kind}/utils.py", "MODEL_REMAPPING")
+    families, remapping = backends.families(kind), backends.remapping(kind)
     chosen: str | None = _model_type(config) or next(iter(words), None)
     if chosen not in remapping:
         for word in words:
-            if word in remapping or word in families(kind):
+            if word in remapping or word in families:
                 chosen = word
             if word in remapping:
                 break
     chosen = remapping.get(chosen, chosen)
-    return chosen if chosen in families(kind) else None
-
-
-@cache
-def families(kind: str) -> frozenset[str]:
-    return frozenset(path.name for path in _source(f"{CATEGORIES[kind]}/models").glob("[a-z]*") if path.is_dir())
-
-
-@cache
-def constant(file: str, name: str) -> dict[Any, str]:
-    """A table in one of mlx-audio's files."""
-    table = re.search(rf"^{name} = (\{{.*?^\}})", _source(file).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    if table is None:
-        raise LookupError(f"mlx-audio's {file} has no {name}. Install the version that mlx-swap requires.")
-    return dict(ast.literal_eval(table[1]))
-
-
-def _source(part: str) -> Path:
-    package = importlib.util.find_spec("mlx_audio")
-    if package is None or package.origin is None:
-        raise LookupError("mlx-audio is not installed. Install mlx-swap again.")
-    return Path(package.origin).parent / part
+    return chosen if chosen in families else None
 
 
 def _model_type(config: dict[str, Any]) -> str | None:
-    declared = config.get("model_type") or config.get("architecture")
+    declared = backends.architecture(config)
+    if config.get("config_schema") == "fermion.phonon/1":
+        return "phonon"
     if declared is None and config.keys() >= {"flow_lm", "mimi"}:
         return "pocket_tts"
     if declared == "llama" and "acoustic_dim" in config:
         return "tada"
     if declared == "nemotron_asr_streaming":
         return "nemotron_asr"
-    return declared if isinstance(declared, str) else None
+    return declared
 
 
 def _words(name: str) -> Iterator[str]:
@@ -157,23 +142,19 @@ def _words(name: str) -> Iterator[str]:
 
 
 def _missing_packages(kind: str, found: str) -> str | None:
-    importlib.invalidate_caches()  # it may have been installed since the router started
-    if found == "kokoro" and not all(map(importlib.util.find_spec, EXTRA_MODULES["kokoro"])):
+    if found == "kokoro" and not backends.has_extra("kokoro"):
         return f"Kokoro needs a phonemizer. Install it with: {install_step('kokoro')}"
     needed = PACKAGES.get((kind, found), {})
-    if missing := sorted({needed[module] for module in needed if not importlib.util.find_spec(module)}):
+    if missing := sorted({needed[module] for module in needed if not backends.is_installed(module)}):
         return f"{found} models need {' and '.join(missing)}. Install with: {install_packages(*missing)}"
     return None
 
 
-def _why_not_options(kind: str, found: str, options: Mapping[str, Any]) -> str | None:
+def _why_not_options(kind: str, options: Mapping[str, Any]) -> str | None:
     try:
         SpeechOptions.own(options, kind)
     except ValueError as error:
         return str(error)
-    for option in sorted(options.keys() - SpeechOptions.model_fields.keys()):
-        if option not in _names_in_code(kind, found):
-            return f"unknown option {option!r}. Options are arguments of mlx-audio's {found}, which has no such name."
     return None
 
 
@@ -186,11 +167,11 @@ def _names_in_code(kind: str, found: str) -> frozenset[str]:
     names: set[str] = set()
     packages = [found]
     for package in packages:
-        for path in _source(f"{CATEGORIES[kind]}/models/{package}").rglob("*.py"):
+        for path in backends.source(kind, f"models/{package}").rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_bytes())):
                 match node:
                     case ast.arg(arg=name) | ast.AnnAssign(target=ast.Name(id=name)) | ast.Constant(value=str(name)):
                         names.update([name] if name.isidentifier() else [])
                     case ast.ImportFrom(module=str(module)):
-                        packages += families(kind).intersection(module.split(".")).difference(packages)
+                        packages += backends.families(kind).intersection(module.split(".")).difference(packages)
     return frozenset(names)

@@ -11,7 +11,7 @@ import mlx_audio
 import pytest
 
 from workers.audio import upstream
-from workers.contract import languages, speech
+from workers.contract import backends, languages, speech
 
 WHISPER = {"model_type": "whisper", "n_vocab": 51866, "n_mels": 128}
 
@@ -28,6 +28,7 @@ def why_not(kind, config, name="model", **options):
         ("stt", {"model_type": "custom"}, "Qwen3-ASR-0.6B"),
         ("stt", {"model_type": "glm"}, "whisper"),
         ("stt", {"model_type": "nemotron_asr_streaming"}, "model"),
+        ("stt", {"model_type": "qwen2", "architectures": ["MiMoAudioModel"]}, "MiMo-V2.5-ASR"),
         ("tts", {}, "Kokoro-82M-bf16"),
         ("tts", {"model_type": "llama"}, "orpheus-3b-0.1-ft"),
         ("tts", {"model_type": "llama"}, "Llama-OuteTTS-1.0-1B"),
@@ -53,10 +54,18 @@ def test_an_architecture_that_no_family_has_is_named():
     assert "SAM-Audio" in why_not("separation", WHISPER)
 
 
-def test_an_option_must_be_one_that_the_family_knows():
-    assert why_not("stt", WHISPER, beam_size=2, condition_on_previous_text=False, max_audio_seconds=60) is None
-    assert why_not("stt", {"model_type": "mega_asr"}, system_prompt="from the family that it wraps") is None
-    assert "'temprature'" in why_not("stt", WHISPER, temprature=0)
+def test_a_phonon_checkpoint_is_known_by_its_schema():
+    from mlx_audio.stt.models.phonon.transport import PHONON_CONFIG_SCHEMA
+
+    assert speech.family("stt", {"config_schema": PHONON_CONFIG_SCHEMA}, "model") == "phonon"
+
+
+def test_an_option_that_the_family_does_not_know_is_a_warning_and_a_bad_one_of_the_workers_own_a_refusal():
+    options = {"beam_size": 2, "condition_on_previous_text": False, "max_audio_seconds": 60, "temprature": 0}
+    assert why_not("stt", WHISPER, **options) is None
+    (warning,) = speech.warnings("stt", WHISPER, "model", options)
+    assert "'temprature'" in warning
+    assert not speech.warnings("stt", {"model_type": "mega_asr"}, "model", {"system_prompt": "of the wrapped family"})
     assert "`max_audio_seconds`" in why_not("stt", WHISPER, max_audio_seconds="long")
 
 
@@ -80,7 +89,7 @@ def test_every_package_that_a_family_imports_at_once_is_installed_with_mlx_audio
     provided |= {"huggingface_hub", "miniaudio", "mlx", "numpy", "scipy", "sentencepiece", "tqdm", "transformers"}
     unlisted = set()
     for kind in ("stt", "tts"):
-        for family in speech.families(kind):
+        for family in backends.families(kind):
             for path in Path(mlx_audio.__path__[0], kind, "models", family).rglob("*.py"):
                 if not {"scripts", "tests"} & set(path.parts) and not path.name.startswith("convert"):
                     modules = set(re.findall(r"^(?:import (\w+)|from (\w+)[\w.]* import)", path.read_text(), re.M))

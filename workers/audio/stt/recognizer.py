@@ -18,7 +18,7 @@ from workers.audio.recordings import Recording
 from workers.audio.room import Cost
 from workers.audio.runner import Runner
 from workers.audio.stt.transcript import Ask, Segment, Transcript
-from workers.contract.languages import language_names
+from workers.contract.languages import language_code, language_names
 from workers.errors import WorkerError
 from workers.fields import present
 from workers.sound import Samples
@@ -109,7 +109,8 @@ class Recognizer:
         if self.runner.spec.float32:
             defaults["dtype"] = mx.float32
         generate = self.model.generate
-        return upstream.accepted(generate, defaults) | self.options | upstream.accepted(generate, self.asked(ask))
+        options = upstream.tolerated(generate, self.options)
+        return upstream.accepted(generate, defaults) | options | upstream.accepted(generate, self.asked(ask))
 
     def asked(self, ask: Ask) -> dict[str, Any]:
         """What the client wants, under each name that some model has for it."""
@@ -148,11 +149,6 @@ class GraniteSpeech(Recognizer):
             # Its instructions for times and speakers are fixed, and it refuses any hint beside them.
             return {name: value for name, value in asked.items() if name != "hotwords"}
         return asked | present(source_language=ask.language)
-
-
-def language_code(language: str) -> str:
-    """`en` for `en-US`, `en_GB` or `EN`."""
-    return language.lower().replace("_", "-").partition("-")[0]
 
 
 def _needs_space(before: str, after: str) -> bool:

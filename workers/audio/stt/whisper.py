@@ -12,10 +12,10 @@ from workers.audio import upstream
 from workers.audio.recordings import Recording
 from workers.audio.room import Cost
 from workers.audio.runner import Runner
-from workers.audio.stt.recognizer import Recognizer, language_code, read_result
+from workers.audio.stt.recognizer import Recognizer, read_result
 from workers.audio.stt.transcript import Ask, Transcript
 from workers.contract import speech
-from workers.contract.languages import whisper_languages
+from workers.contract.languages import language_code, whisper_languages
 from workers.contract.protocol import LoadSpec
 from workers.errors import WorkerError
 from workers.fields import present

@@ -164,8 +164,7 @@ class Speaker:
             **script.extras,
         )
         # Unlike the speech-to-text models, many read these from **kwargs, and ignore the ones they don't know.
-        takes_any = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in others)
-        return defaults | self.options | (asked if takes_any else upstream.accepted(self.model.generate, asked))
+        return upstream.tolerated(self.model.generate, defaults | self.options | asked)
 
     def _reference(self, recording: Recording) -> Any:
         from mlx_audio.utils import load_audio
