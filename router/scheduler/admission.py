@@ -49,7 +49,8 @@ def _refusal(table: Table, arrival: Arrived, row: Row | None, priority: Priority
         return refusals.removed(arrival.model)
     if row.backoff.refuses and row.backoff.until > table.now:
         return refusals.backing_off(row, table.now)
-    if len(row.queue) < row.profile.max_queue or (arrival.uncapped and row.state is State.READY):
+    was_admitted_before = arrival.waited_seconds > 0
+    if len(row.queue) < row.profile.max_queue or was_admitted_before or (arrival.uncapped and row.state is State.READY):
         return None
     # Lower work doesn't count, or a batch that fills the queue would shut out the person who is waiting.
     ahead = sum(row.queue.count(each) for each in Priority if each <= priority)

@@ -113,7 +113,7 @@ class Facts:
 
     def _wants(self, event: events.Wants) -> None:
         if worker := self._worker(event.worker):
-            growth = worker.growth = worker.growth or Growth(worker.charged_bytes)
+            growth = worker.growth = worker.growth or Growth(worker.allowed_bytes or worker.charged_bytes)
             growth.wanted_bytes, growth.waiting, growth.leases = event.size_bytes, event.waiting, len(worker.leases)
             self._hold(worker, min(event.size_bytes, worker.charged_bytes))
 

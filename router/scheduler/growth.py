@@ -58,7 +58,7 @@ def _promise(table: Table, plan: Plan, waiter: Waiter, worker: WorkerRecord, tar
     short_bytes = max(0, target_bytes - plan.sizes[row])
     if short_bytes > max(0, plan.soon.size_bytes):
         need = Need(0, short_bytes - plan.soon.size_bytes)
-        if not (victims.is_held_up(worker) and plan.make_room(waiter, need)):
+        if not (worker.is_held_up and plan.make_room(waiter, need)):
             # Part of what it wants is of use too, since it can work in smaller steps.
             unwanted = [other for other in plan.candidates(waiter) if not other.queue]
             chosen = victims.choose_idle(table, unwanted, plan.sizes, need.size_bytes)

@@ -105,12 +105,14 @@ def _open(table: Table, row: Row, worker: WorkerRecord) -> None:
 def _follow_run(table: Table, row: Row, worker: WorkerRecord) -> None:
     # A worker that asks before it grows is allowed an error in its estimate, which it makes good when it rests.
     budget = table.limits.budget_bytes * (1 + OVERSHOOT_SHARE if worker.growth else 1)
+    # What it was granted before a reload lowered a limit is no fault of its own, and comes back then too.
+    granted_bytes = worker.allowed_bytes if worker.growth and worker.allowed_bytes > worker.lasting_bytes else 0
     if worker.report is not Report.UP:
         cause = Cause(Reason.FAILURE, worker.trouble)
         _replace(table, row, worker, cause)
         if worker.report is Report.DEAD:
             table.stop(row, cause)
-    elif worker.measured_bytes > min(row.profile.limit_bytes, budget):
+    elif worker.measured_bytes > max(granted_bytes, min(row.profile.limit_bytes, budget)):
         limit = min(row.profile.limit_bytes, table.limits.budget_bytes)
         which = "its memory_limit" if limit == row.profile.limit_bytes else "the whole budget"
         detail = f"as it grew to {format_size(worker.measured_bytes)}, past {which} of {format_size(limit)}"

@@ -1,11 +1,11 @@
 """Finding room: one walk down the line of waiters, planned from scratch each time."""
 
-from router.scheduler import growth, refusals, victims
+from router.scheduler import checks, growth, refusals, victims
 from router.scheduler.commands import Cause
 from router.scheduler.policies.base import Need
 from router.scheduler.prefetch import Prefetch
 from router.scheduler.pressure import Pressure
-from router.scheduler.records import Intent, ProcessRecord, Purpose, Row, Waiter
+from router.scheduler.records import Intent, Purpose, Row, SpareRecord, Waiter
 from router.scheduler.room import Plan, cause_for
 from router.scheduler.spares import Spares
 from router.scheduler.states import Reason, State
@@ -24,7 +24,7 @@ class Placement:
         self._table, self._pressure, self._spares, self._prefetch = table, pressure, spares, prefetch
         self._called_off = called_off  # in this pass; once for each worker, so that the pass is sure to end
         self.plan = Plan(table, pressure)
-        self._promised_spares: list[ProcessRecord] = []
+        self._promised_spares: list[SpareRecord] = []
 
     def run(self) -> bool:
         """Returns whether any request's arrival or end may change the plan."""
@@ -42,9 +42,9 @@ class Placement:
         guess = None if growers or self._pressure.active else self._prefetch.waiter()
         if guess:
             self._place_guess(guess)
-        is_contended = overgrown or bool(table.line or growers)
+        is_contended = overgrown or plan.now.size_bytes < 0 or bool(table.line or growers)
         # One that is about to rest is kept from new work meanwhile, as somebody is counting on that room.
-        self._call_off_drains(plan.claimed | plan.resting if is_contended else plan.claimed)
+        self._call_off_drains(plan.claimed.union(plan.resting) if is_contended else plan.claimed)
         spare_waits = self._spares.balance(plan, self._promised_spares, self._prefetch.likeliest())
         return is_contended or spare_waits or (guess is not None and table.limits.prefetch == "swap")
 
@@ -70,7 +70,8 @@ class Placement:
         if refusals.can_never_fit(table, row):
             table.touch(row)  # the pins or the limits have changed since it joined the line
             return
-        if plan.is_check_overdue(waiter) or (row.profile.expected_bytes is None and self._is_other_unknown_loading()):
+        is_unknown = row.profile.expected_bytes is None
+        if checks.is_overdue(table, waiter) or (is_unknown and self._is_other_unknown_loading()):
             return
         size = self._size_bytes(row)
         need = Need(1 - plan.soon.slots, size - plan.soon.size_bytes)
@@ -89,9 +90,8 @@ class Placement:
         chosen = [] if need.met_by([]) else self._prefetch.choose_victims(plan, need)
         if chosen is None or size > self._size_bytes(row) or refusals.can_never_fit(table, row):
             return
-        if not self._is_clear_of_pressure(
-            row, size - sum(each.worker.measured_bytes for each in chosen if each.worker)
-        ):
+        freed_bytes = sum(each.worker.measured_bytes for each in chosen if each.worker)
+        if not self._is_clear_of_pressure(row, size - freed_bytes):
             return
         if plan.evict(waiter, chosen, cause_for(waiter, Reason.CAPACITY if need.slots > 0 else Reason.BUDGET)):
             self._start_or_promise(waiter, size, can_start=not chosen)
@@ -137,7 +137,7 @@ def _walking_order(waiter: Waiter) -> tuple[int, tuple[float, int]]:
     """A leaving worker grows first, as it gives everything back soonest. One that is getting by grows after loads."""
     worker = waiter.row.worker
     if waiter.purpose is Purpose.GROWTH and worker:
-        group = 0 if worker.is_leaving_for_good else 1 if victims.is_held_up(worker) else 2
+        group = 0 if worker.is_leaving_for_good else 1 if worker.is_held_up else 2
     else:
         group = 1 if waiter.purpose is Purpose.LOAD else 3
     return group, waiter.order

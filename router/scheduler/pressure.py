@@ -80,6 +80,9 @@ class Pressure:
             return
         self._attempt = None
         idle = [row for row in victims.evictable(table) if victims.is_idle(row)]
+        returning_bytes = sum(max(0, each.measured_bytes - each.lasting_bytes) for each in table.resting().values())
+        if 0 < system.used_bytes - table.limits.pressure_threshold_bytes <= returning_bytes:
+            return
         if spares := table.live_spares():
             table.stop_spare(spares[0], Reason.PRESSURE)
             self._attempt = _Attempt(spares[0], system.used_bytes, is_spare=True)

@@ -76,7 +76,7 @@ class Waiter:
 class Growth:
     """A worker's request for a larger charge, from its first `Wants` until it rests."""
 
-    resting_bytes: int  # its charge before that, to which it will return
+    resting_bytes: int  # what it was allowed before that, to which it will return
     wanted_bytes: int = 0
     waiting: int = 0
     leases: int = 0  # how many it held when it last asked
@@ -85,7 +85,7 @@ class Growth:
 
 @dataclass(slots=True, eq=False)
 class ProcessRecord:
-    """All that there is to a spare."""
+    """What workers and spares have in common."""
 
     id: int
     allowed_bytes: int  # its expected size at first, and then what it was granted
@@ -97,6 +97,12 @@ class ProcessRecord:
     @property
     def charged_bytes(self) -> int:
         return max(self.allowed_bytes, self.measured_bytes)
+
+
+@dataclass(slots=True, eq=False)
+class SpareRecord(ProcessRecord):
+    only_for: str | None = None  # the one model that it was started for, if it had no room to import for all
+    warmed_for: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False)
@@ -117,6 +123,12 @@ class WorkerRecord(ProcessRecord):
     def lasting_bytes(self) -> int:
         """Its charge, without the growth that it will give back when it rests."""
         return min(self.growth.resting_bytes, self.charged_bytes) if self.growth else self.charged_bytes
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether every one of its requests waits for memory. Those granted since it last asked will soon do so too."""
+        growth = self.growth
+        return bool(growth and growth.waiter and 0 < min(len(self.leases), growth.leases) <= growth.waiting)
 
     @property
     def is_leaving_for_good(self) -> bool:
@@ -161,4 +173,4 @@ class Row:
         return self.profile.idle_ttl_seconds if keep_alive is None else keep_alive
 
     def has_work(self, priority: Priority) -> bool:
-        return bool(self.queue.count(priority) or (self.worker and self.worker.running[priority]))
+        return bool((self.worker and self.worker.running[priority]) or self.queue.count(priority))

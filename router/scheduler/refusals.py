@@ -73,10 +73,17 @@ def _holder(table: Table, row: Row) -> str:
 
 
 def room_beside_pins(table: Table, row: Row) -> float:
-    """The most that the budget could ever give this model. A pin's growth doesn't count, since that comes back."""
-    pins = (pin for pin in table.pins.values() if pin is not row)
-    taken = sum(pin.worker.lasting_bytes if pin.worker else pin.profile.least_bytes for pin in pins)
-    return table.limits.budget_bytes - taken
+    """The most that the budget could ever give this model.
+
+    A pin's growth doesn't count, since that comes back. Nor does the estimate for one that is still loading.
+    """
+    room = table.limits.budget_bytes
+    for pin in table.pins.values():
+        if pin is not row:
+            room -= (
+                pin.worker.lasting_bytes if pin.worker and pin.state is not State.LOADING else pin.profile.least_bytes
+            )
+    return room
 
 
 def can_never_fit(table: Table, row: Row, measured_bytes: int = 0) -> Refusal | None:

@@ -7,19 +7,15 @@ evicts for room that is already on its way, and nobody takes the room of one who
 
 from dataclasses import dataclass
 
-from router.scheduler import patience, victims
-from router.scheduler.commands import Cause, Check
+from router.scheduler import checks, patience, victims
+from router.scheduler.commands import Cause
 from router.scheduler.policies.base import Need
 from router.scheduler.pressure import Pressure
-from router.scheduler.records import ProcessRecord, Purpose, Row, Waiter
+from router.scheduler.records import Purpose, Row, SpareRecord, Waiter
 from router.scheduler.states import Reason, State
 from router.scheduler.table import Table
 
 SLOW_DRAIN_SECONDS = 5.0
-# A worker that has just gone idle is about to give back its growth, and gets this long to do so.
-REST_SECONDS = 3.0
-# A check of a model's files is good for this long. If it takes longer than this, others pass the model.
-CHECK_SECONDS = 2.0
 
 
 @dataclass
@@ -31,19 +27,17 @@ class Room:
 class Plan:
     def __init__(self, table: Table, pressure: Pressure) -> None:
         self._table, self._pressure = table, pressure
-        self.sizes: dict[Row, int] = {}  # what each worker that isn't stopping will soon be charged
-        self.resting: set[Row] = set()
-        for row, worker in table.workers():
-            if row.state is not State.STOPPING:
-                has_grown = worker.lasting_bytes < worker.charged_bytes and row.state is not State.LOADING
-                if has_grown and not worker.leases and not table.is_plan_due(worker.last_used_at + REST_SECONDS):
-                    self.resting.add(row)
-                self.sizes[row] = worker.lasting_bytes if row in self.resting else worker.charged_bytes
+        self.resting = table.resting()
+        self.sizes = {  # what each worker that isn't stopping will soon be charged
+            row: worker.lasting_bytes if row in self.resting else worker.charged_bytes
+            for row, worker in table.workers()
+            if row.state is not State.STOPPING
+        }
         limits = table.limits
         self.now = Room(limits.max_resident - len(table.resident), limits.budget_bytes - table.charged_bytes)
         # Spares are left out of this one, since they never cause an eviction.
         self.soon = Room(limits.max_resident - len(self.sizes), limits.budget_bytes - sum(self.sizes.values()))
-        self.unclaimed = victims.evictable(table)
+        self.unclaimed = victims.evictable(table)  # those that no waiter has chosen yet
         self.claimed: set[Row] = set()
         self._system_is_short = False
 
@@ -65,22 +59,25 @@ class Plan:
             chosen = victims.choose(table, lower, self.sizes, need) if lower else None
             if chosen is None or not self._is_time_to_drain(waiter, chosen):
                 if waiter.row.checked_at < waiter.since:
-                    self._is_checked(waiter)  # now, so that a victim can be taken the moment that it is idle
+                    checks.ensure(table, waiter)  # now, so that a victim can be taken the moment that it is idle
                 return False
         chosen = self._avoid_slow(waiter, chosen, need, cause)
         return chosen is not None and self.evict(waiter, chosen, cause)
 
     def evict(self, waiter: Waiter | None, chosen: list[Row], cause: Cause) -> bool:
-        """Idle victims stay until the busy ones have drained, in case the waiter leaves first."""
+        """Drain or stop the victims, and return whether their room can be counted on.
+
+        Idle victims stay until the busy ones have drained, in case the waiter leaves first.
+        """
         table = self._table
         if chosen and all(map(victims.is_idle, chosen)):
-            if self._is_checked(waiter):
+            if checks.ensure(table, waiter):
                 for victim in chosen:
                     table.stop(victim, cause)
         else:
             for victim in chosen:
                 self._drain(waiter, victim, cause)
-        if waiter and self.is_check_overdue(waiter):
+        if waiter and checks.is_overdue(table, waiter):
             return False
         for victim in chosen:
             self.unclaimed.remove(victim)
@@ -89,11 +86,7 @@ class Plan:
             self.soon.size_bytes += self.sizes[victim]
         return True
 
-    def is_check_overdue(self, waiter: Waiter) -> bool:
-        began_at = None if waiter.purpose is Purpose.GROWTH else waiter.row.check_began_at
-        return began_at is not None and self._table.is_plan_due(began_at + CHECK_SECONDS)
-
-    def system_has_room(self, waiter: Waiter, added_bytes: float, spare: ProcessRecord | None = None) -> bool:
+    def system_has_room(self, waiter: Waiter, added_bytes: float, spare: SpareRecord | None = None) -> bool:
         """Other programs may hold memory that the budget counts as free. True also when nothing more can go."""
         table = self._table
         if self._system_is_short:
@@ -101,13 +94,14 @@ class Plan:
         missing = added_bytes - self._pressure.room_bytes()
         if missing <= 0:
             return True
+        missing -= sum(worker.charged_bytes - worker.lasting_bytes for worker in self.resting.values())
         for other in table.live_spares():
-            if other is not spare:
+            if other is not spare and missing > 0:
                 table.stop_spare(other, Reason.PRESSURE)
         missing -= sum(process.measured_bytes for process in table.stopping())
         chosen = victims.choose_idle(table, self.candidates(waiter), self.sizes, missing) if missing > 0 else []
         is_evicting = self.evict(waiter, chosen, cause_for(waiter, Reason.PRESSURE)) and bool(chosen)
-        self._system_is_short = is_evicting or bool(table.stopping())
+        self._system_is_short = is_evicting or bool(table.stopping() or self.resting)
         return not (self._system_is_short or chosen)
 
     def _is_time_to_drain(self, waiter: Waiter, chosen: list[Row]) -> bool:
@@ -117,20 +111,8 @@ class Plan:
     def _drain(self, waiter: Waiter | None, victim: Row, cause: Cause) -> None:
         if victim.state is not State.READY or (waiter and patience.serves_backlog(self._table, waiter, victim)):
             return
-        if self._is_checked(waiter):
+        if checks.ensure(self._table, waiter):
             self._table.drain(victim, cause)
-
-    def _is_checked(self, waiter: Waiter | None) -> bool:
-        """Whether the waiter's model was just found able to load. If not, that is asked."""
-        if waiter is None or waiter.purpose is Purpose.GROWTH:
-            return True
-        table, row = self._table, waiter.row
-        if row.check_began_at is None:
-            if row.checked_at >= max(waiter.since, table.now - CHECK_SECONDS):
-                return True
-            row.check_began_at = table.now
-            table.commands.append(Check(row.name))
-        return False
 
     def _avoid_slow(self, waiter: Waiter, chosen: list[Row], need: Need, cause: Cause) -> list[Row] | None:
         """Slow victims drain on, while others are drained beside them or, if those can't suffice, left in peace.

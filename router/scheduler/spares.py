@@ -4,7 +4,7 @@ import math
 
 from router.scheduler.commands import StartSpare, Warm
 from router.scheduler.pressure import Pressure
-from router.scheduler.records import Backoff, ProcessRecord, Report, Row, WorkerRecord
+from router.scheduler.records import Backoff, Report, Row, SpareRecord, WorkerRecord
 from router.scheduler.room import Plan
 from router.scheduler.states import Reason
 from router.scheduler.table import Table
@@ -18,13 +18,11 @@ CLOSE_SWAPS_SECONDS = 5.0
 class Spares:
     def __init__(self, table: Table, pressure: Pressure) -> None:
         self._table, self._pressure = table, pressure
-        self._started_for: dict[int, str | None] = {}  # by spare: the one model that it imports for, or None for all
-        self._sizes: dict[str | None, int] = {}  # the largest measured, by that model
+        self._sizes: dict[str | None, int] = {}  # the largest measured, by the spare's `only_for`
         self._taken_at = -math.inf
         self._backoff = Backoff()
         self._head_start: WorkerRecord | None = None  # the next spare waits for this one's first answer
         self._cold_start: WorkerRecord | None = None  # or for this one, which had no spare, to be ready
-        self._warmed: tuple[int, str] | None = None
 
     def review(self) -> None:
         """Act on what has been recorded about the spares."""
@@ -38,15 +36,15 @@ class Spares:
                 self._backoff = self._backoff.after_failure(table.now)
                 table.stop_spare(spare, Reason.FAILURE)
 
-    def pick(self, promised: list[ProcessRecord]) -> ProcessRecord | None:
+    def pick(self, promised: list[SpareRecord]) -> SpareRecord | None:
         return next((spare for spare in self._table.live_spares() if spare not in promised), None)
 
-    def warm(self, spare: ProcessRecord, row: Row) -> None:
-        if self._warmed != (spare.id, row.name) and spare is self.pick([]):
-            self._warmed = (spare.id, row.name)
+    def warm(self, spare: SpareRecord, row: Row) -> None:
+        if row.name not in spare.warmed_for and spare is self.pick([]):
+            spare.warmed_for.add(row.name)
             self._table.commands.append(Warm(spare.id, row.name))
 
-    def note_start(self, worker: WorkerRecord, spare: ProcessRecord | None) -> None:
+    def note_start(self, worker: WorkerRecord, spare: SpareRecord | None) -> None:
         """A new spare's imports would compete with this worker's load and first answer, so those get a head start.
 
         Not when swaps follow each other closely: then the next one would pay more for the wait than this one gains.
@@ -60,14 +58,14 @@ class Spares:
         if was_warm:
             self._backoff = Backoff()  # not at the imports' end, or spares that die just after would never back off
 
-    def balance(self, plan: Plan, promised: list[ProcessRecord], likeliest: Row | None) -> bool:
+    def balance(self, plan: Plan, promised: list[SpareRecord], likeliest: Row | None) -> bool:
         """Drop the spares whose room is wanted, or start one. Returns whether one waits for a request's end."""
         table, soon_bytes = self._table, plan.soon.size_bytes
         wanted = table.limits.spares if table.shutdown_at is None else 0
         for index, spare in enumerate(table.live_spares()):
             # Remembering the real size keeps a spare that outgrew its room from being started over and over.
-            model = self._started_for[spare.id]
-            self._sizes[model] = max(self._size_bytes(model), spare.measured_bytes)
+            if spare.only_for is None or spare.warmed_for <= {spare.only_for}:
+                self._sizes[spare.only_for] = max(self._size_bytes(spare.only_for), spare.measured_bytes)
             if index >= wanted:
                 table.stop_spare(spare, Reason.RELOAD)
             elif spare not in promised or plan.now.size_bytes < 0:  # a promised spare is counted in its model's room
@@ -86,10 +84,8 @@ class Spares:
             return False
         if not table.line and self._would_slow_a_load():
             return True
-        spare = ProcessRecord(table.new_worker_id(), self._size_bytes(model))
+        spare = SpareRecord(table.new_worker_id(), self._size_bytes(model), only_for=model)
         table.spares[spare.id] = spare
-        self._started_for = {each: name for each, name in self._started_for.items() if each in table.spares}
-        self._started_for[spare.id] = model
         table.commands.append(StartSpare(spare.id, model))
         table.replan = True
         return False

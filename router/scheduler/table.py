@@ -8,8 +8,11 @@ from router.scheduler.demand import Demand
 from router.scheduler.events import Arrived, Limits
 from router.scheduler.line import Line
 from router.scheduler.queue import Ticket
-from router.scheduler.records import Backoff, Departure, Intent, ProcessRecord, Report, Row, WorkerRecord
+from router.scheduler.records import Backoff, Departure, Intent, ProcessRecord, Report, Row, SpareRecord, WorkerRecord
 from router.scheduler.states import TRANSITIONS, IllegalTransition, Reason, State
+
+# A worker that has just gone idle is about to give back its growth, and gets this long to do so.
+REST_SECONDS = 3.0
 
 
 class Table:
@@ -19,7 +22,7 @@ class Table:
         self.rows: dict[str, Row] = {}
         self.tickets: dict[int, tuple[Ticket, Row]] = {}
         self.resident: dict[int, Row] = {}  # by worker id
-        self.spares: dict[int, ProcessRecord] = {}
+        self.spares: dict[int, SpareRecord] = {}
         self.pins: dict[str, Row] = {}  # without those that an operator has unloaded
         self.line = Line()
         self.demand = Demand()
@@ -44,12 +47,23 @@ class Table:
     def processes(self) -> list[ProcessRecord]:
         return [*(worker for _, worker in self.workers()), *self.spares.values()]
 
-    def live_spares(self) -> list[ProcessRecord]:
+    def live_spares(self) -> list[SpareRecord]:
         return [spare for spare in self.spares.values() if spare.departure is None]
 
     def stopping(self) -> list[ProcessRecord]:
         workers = (worker for row, worker in self.workers() if row.state is State.STOPPING)
         return [*workers, *(spare for spare in self.spares.values() if spare.departure)]
+
+    def resting(self) -> dict[Row, WorkerRecord]:
+        """The workers that are about to give back their growth. Nothing is evicted for that room meanwhile."""
+        return {
+            row: worker
+            for row, worker in self.workers()
+            if not worker.leases
+            and worker.lasting_bytes < worker.charged_bytes
+            and row.state in (State.READY, State.DRAINING)
+            and not self.is_plan_due(worker.last_used_at + REST_SECONDS)
+        }
 
     def new_worker_id(self) -> int:
         self._last_worker_id += 1
@@ -125,7 +139,7 @@ class Table:
         self.touch(row)
         self.replan = True
 
-    def start(self, row: Row, expected_bytes: int, spare: ProcessRecord | None, prefetch: bool) -> WorkerRecord:
+    def start(self, row: Row, expected_bytes: int, spare: SpareRecord | None, prefetch: bool) -> WorkerRecord:
         worker = row.worker = WorkerRecord(
             id=self.spares.pop(spare.id).id if spare else self.new_worker_id(),
             allowed_bytes=expected_bytes,
@@ -177,7 +191,7 @@ class Table:
         self.commands.append(Stop(worker.id, cause, self.now - worker.last_used_at, save))
         self.move(row, State.STOPPING)
 
-    def stop_spare(self, spare: ProcessRecord, reason: Reason) -> None:
+    def stop_spare(self, spare: SpareRecord, reason: Reason) -> None:
         if spare.departure is None:
             spare.departure = Departure(Cause(reason), self.now, final=True)
             self.commands.append(Stop(spare.id, Cause(reason)))

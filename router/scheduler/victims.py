@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from router.scheduler.policies import POLICIES
 from router.scheduler.policies.base import Candidate, Need, take_in_order
-from router.scheduler.records import Purpose, Row, Waiter, WorkerRecord
+from router.scheduler.records import Purpose, Row, Waiter
 from router.scheduler.states import PRIORITIES, Priority, State
 from router.scheduler.table import Table
 
@@ -38,12 +38,6 @@ def is_idle(row: Row) -> bool:
     return tier(row) <= Tier.IDLE
 
 
-def is_held_up(worker: WorkerRecord) -> bool:
-    """Whether every one of its requests waits for memory. Those granted since it last asked will soon do so too."""
-    growth = worker.growth
-    return bool(growth and growth.waiter and 0 < min(len(worker.leases), growth.leases) <= growth.waiting)
-
-
 def evictable(table: Table) -> list[Row]:
     """A pinned worker counts only when it is leaving anyway."""
     workers = ((row, worker) for row, worker in table.workers() if row.state is not State.STOPPING)
@@ -63,7 +57,7 @@ def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
     if worker.is_leaving_for_good:
         return True
     # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
-    if is_held_up(worker) and worker.growth and worker.growth.waiter and worker.growth.waiter.order < waiter.order:
+    if worker.growth and (rival := worker.growth.waiter) and rival.order < waiter.order and worker.is_held_up:
         return False
     higher = (priority for priority in PRIORITIES.values() if priority < waiter.priority)
     return all(_has_outwaited(table, waiter, victim, priority) for priority in higher)
@@ -75,7 +69,7 @@ def _is_unwanted(row: Row) -> bool:
 
 def _may_drain_others(grower: Waiter) -> bool:
     worker = grower.row.worker
-    return worker is not None and is_held_up(worker) and not worker.is_leaving_for_good
+    return worker is not None and worker.is_held_up and not worker.is_leaving_for_good
 
 
 def _has_outwaited(table: Table, waiter: Waiter, victim: Row, higher: Priority) -> bool:

@@ -131,7 +131,10 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(index=picks, size=st.sampled_from([None, None, None, 1, 4, 7]))
     def a_load_ends(self, index, size):
         if process := pick(self.processes(model=True, ready=False, stop=False), index):
-            self.world.ready(process.model, size)
+            if size == 1:  # as a built-in worker does, which gives up the estimate for its load
+                self.world.rest(process.model, min(size, process.charge / GB))
+            if not process.stop:
+                self.world.ready(process.model, size)
 
     @rule()
     def the_spares_finish_importing(self):
@@ -259,11 +262,11 @@ class AnyOrder(RuleBasedStateMachine):
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(
     max_examples=int(os.environ.get("SCHEDULER_EXAMPLES", "100")),
-    # Shrinking takes minutes, so it is left to a run that asks for a length.
+    # Only a run that asks for a length tries new orders, and shrinks a failure, which takes minutes.
+    derandomize="SCHEDULER_EXAMPLES" not in os.environ,
     phases=list(Phase) if "SCHEDULER_EXAMPLES" in os.environ else [Phase.generate],
     report_multiple_bugs=False,
     stateful_step_count=80,
-    derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

@@ -179,3 +179,86 @@ def test_a_worker_that_asked_is_replaced_only_if_it_overshoots_the_budget_by_a_t
     world.want("a", 4)
     world.sample(a=size)
     assert world.state("a") == state
+
+
+def just_after_a_burst(*others, **limits):
+    """`a` holds 5 GB and has just gone idle. At rest it holds 2."""
+    world = budget(9, *others, "a", **limits)
+    world.use(*(name for name in others if name == "idle"))
+    ticket = world.run("a")
+    world.want("a", 5)
+    world.sample(80, a=5)
+    world.leave(ticket)
+    return world
+
+
+@pytest.mark.parametrize("rests", [True, False])
+def test_a_lower_budget_evicts_no_worker_that_fits_once_it_has_rested(rests):
+    world = just_after_a_burst()
+    world.configure(budget_bytes=3 * GB)
+    world.sample()
+    assert not world.stops
+    if rests:
+        world.rest("a", 2)
+    world.wait(3)
+    assert world.stops == ([] if rests else [("a", "budget")])
+
+
+def test_a_busy_worker_whose_grant_a_lower_budget_overtakes_drains_rests_and_serves_on():
+    world = budget(9, "a")
+    running = world.run("a")
+    world.want("a", 5)
+    world.configure(budget_bytes=3 * GB)
+    world.sample(a=5)
+    held = world.ask("a")
+    world.leave(running)
+    assert held in world.waiting, "new work would keep it from resting"
+    world.rest("a", 2)
+    assert world.granted(held)
+    assert not world.stops
+
+
+def test_a_load_that_the_system_lacks_room_for_waits_for_a_rest_that_frees_enough():
+    world = just_after_a_burst("idle", "new", pressure_threshold_bytes=88 * GB)
+    world.ask("new")
+    assert (world.loads, world.stops) == (["idle", "a"], [])
+    world.rest("a", 2)
+    assert (world.loads, world.stops) == (["idle", "a", "new"], [])
+
+
+@pytest.mark.parametrize(("others", "stops"), [(90, []), (93, [("idle", "pressure")])])
+def test_pressure_evicts_nothing_if_a_rest_that_is_due_will_end_it(others, stops):
+    world = just_after_a_burst("idle", pressure_threshold_bytes=95 * GB)
+    world.sample(others)
+    assert world.stops == stops
+
+
+def test_what_a_worker_took_before_it_asked_counts_as_growth_too():
+    world = budget(5, "a", "b")
+    ticket = world.run("a")
+    world.sample(a=4)
+    world.want("a", 5)
+    world.leave(ticket)
+    world.ask("b")
+    world.rest("a", 2)
+    assert (world.loads, world.stops) == (["a", "b"], [])
+
+
+@pytest.mark.parametrize(("size", "state"), [(1, "loading"), (4, "unloaded")])
+def test_the_estimate_for_a_pin_that_is_loading_gets_no_model_refused(size, state):
+    world = budget(5, profile("pin", 4, pinned=True, least_bytes=GB), "b")
+    waiter = world.ask("b")
+    assert waiter in world.waiting
+    world.rest("pin", size)
+    world.ready("pin")
+    assert (world.state("b"), waiter in world.waiting) == (state, state == "loading")
+
+
+def test_requests_that_were_handed_back_are_not_refused_for_a_full_queue():
+    world = budget(4, profile("a", 2, max_queue=0), "b")
+    for _ in range(3):
+        world.run("a")
+    world.want("a", 9, waiting=2)
+    world.ask("b")
+    world.wait(2)
+    assert set(world.hand_back("a")) <= world.waiting.keys()

@@ -155,3 +155,20 @@ def test_on_a_tight_budget_a_spare_is_started_for_the_next_model_alone():
     world.use(*"abcabca")
     assert world.process(None).expected < 0.14 * GB
     assert world.warmed[-1] == "b"
+
+
+def test_a_spare_that_imported_for_two_models_is_not_taken_for_the_size_of_one():
+    world = World(*(profile(name, uses_spare=True) for name in "ab"), profile("c"), budget_bytes=1.14 * GB, spares=1)
+    world.use("a", "c")
+    spare = world.process(None)
+    assert world.warmed[-1] == "a"
+    waiter = world.ask("b")
+    world.leave(waiter)
+    spare.measured = int(0.2 * GB)
+    world.sample()
+    world.exit("c")
+    world.configure(spares=0)
+    world.exit(spare)
+    world.configure(spares=1)
+    world.use("a", "c")
+    assert world.process(None)
