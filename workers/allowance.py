@@ -66,7 +66,8 @@ class Allowance:
             self._is_scheduled, self._charge_bytes = True, charge_bytes
 
     def loaded(self) -> None:
-        limits.trim()  # the router measures the worker now, and would charge it for the load's leftovers
+        """From here on it is charged what it holds and asks for, and no longer the load's estimate."""
+        self.rest()
         self._smallest_bytes = self.held_bytes()
 
     def ask(self, total_bytes: float, waiting: int = 0) -> Verdict:

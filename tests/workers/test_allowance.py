@@ -17,8 +17,8 @@ class Link:
         self.sent = queue.Queue()
         self.memory = Allowance(lambda op, **fields: self.sent.put({"op": op, **fields}), lambda: None)
         self.memory.held_bytes = lambda: 100 * MB
-        self.memory.begin(charge_bytes)
         self.memory.loaded()
+        self.memory.begin(charge_bytes)
 
     def next(self):
         return self.sent.get(timeout=30)
@@ -43,6 +43,12 @@ def test_a_question_is_sent_once_and_stands_until_it_is_granted():
     link.answer(want, 300 * MB)
     assert link.memory.ask(300 * MB, waiting=2) is Verdict.GRANTED
     assert link.sent.empty()
+
+
+def test_a_worker_gives_up_the_estimate_for_its_load_once_it_has_loaded():
+    link = Link(800 * MB)
+    link.memory.loaded()
+    assert (link.next(), link.memory.charge_bytes) == ({"op": "rest", "serial": 1, "bytes": 100 * MB}, 100 * MB)
 
 
 def test_a_grant_that_crossed_a_rest_is_not_used():
