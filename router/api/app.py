@@ -53,6 +53,8 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         response = _preflight(request) if guards.is_preflight(request) else await handler(request, service)
     except ApiError as error:
+        if error.code in ("unknown_route", "missing_model"):
+            error.message += _base_url_advice(request.path)
         response = _answer(request, error)
         if "Expect" in request.headers:
             response.force_close()  # the announced body may or may not follow
@@ -91,12 +93,20 @@ def _is_open(request: web.BaseRequest, handler: Handler) -> bool:
 async def _no_route(request: web.BaseRequest, _: Service) -> web.StreamResponse:
     path = request.path[:100]
     if not (methods := _methods(request.path)):
-        message = f"There is no route for {request.method} {path}. Clients' base URL should end in /v1."
-        raise ApiError(404, "unknown_route", message)
+        raise ApiError(404, "unknown_route", f"There is no route for {request.method} {path}.")
     allowed = ",".join(methods).replace("GET", "GET,HEAD")
     response = _answer(request, ApiError(405, "method_not_allowed", f"{path} takes only {allowed}."))
     response.headers["Allow"] = allowed
     return response
+
+
+def _base_url_advice(path: str) -> str:
+    if "//" in path:
+        return " Take the last slash off the client's base URL."
+    if path.startswith(("/v1/v1/", "/v1/api/")):
+        return " Take /v1 off the base URL: this client adds the whole path itself."
+    is_known = path == "/v1" or path.startswith(("/v1/", UPSTREAM_PREFIX)) or _methods(path)
+    return "" if is_known else " The base URL of an OpenAI client should end in /v1."
 
 
 def _answer(request: web.BaseRequest, error: ApiError) -> web.Response:

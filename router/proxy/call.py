@@ -20,7 +20,7 @@ from router.proxy.body import BLOCK_BYTES, Body
 from router.proxy.caller import Caller, priority_of_tier
 from router.proxy.fields import Fields
 from router.proxy.form_fields import MultipartFields, UrlEncodedFields
-from router.proxy.json_fields import read_json
+from router.proxy.json_fields import not_an_object, read_json
 from router.proxy.receive import receive
 from router.units import parse_duration
 
@@ -151,7 +151,7 @@ async def read_form(body: Body, content_type: str) -> Fields | None:
         form = UrlEncodedFields(body.read(0, body.size))
         return form if form.spans() else None
     if media_type == "application/json" and body.size:
-        raise ApiError(400, "invalid_json", "The body is not usable JSON: it must be an object, starting with `{`.")
+        raise not_an_object()
     return None
 
 
@@ -179,6 +179,6 @@ def _check_path(decoded_path: str) -> None:
 def _no_model(request: web.BaseRequest, name: Any, unread: bool) -> ApiError:
     if name is not None:
         return ApiError(400, "invalid_model", "`model` must be a string.")
-    problem = "Its body is neither a JSON object nor a form. " if unread else ""
+    problem = "Its body is neither a JSON object in UTF-8 nor a form. " if unread else ""
     advice = "Send `model` in the JSON, the form or the query, or set default_models in the registry."
     return ApiError(400, "missing_model", f"{request.method} {request.path[:100]} names no model. {problem}{advice}")

@@ -77,5 +77,9 @@ async def _value(body: Body, span: Span) -> Any:
     return json.loads(raw) if len(raw) == span.end - span.start else raw.decode(errors="replace")
 
 
-def _invalid(cause: ValueError) -> ApiError:
+def not_an_object() -> ApiError:
+    return _invalid("it must be an object in UTF-8, starting with `{`")
+
+
+def _invalid(cause: ValueError | str) -> ApiError:
     return ApiError(400, "invalid_json", f"The body is not usable JSON: {cause}.")

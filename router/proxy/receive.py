@@ -1,6 +1,7 @@
 """Taking in a request's body, within its limits."""
 
 import asyncio
+import codecs
 import contextlib
 
 from aiohttp import web
@@ -22,7 +23,8 @@ async def receive(request: web.BaseRequest, body: Body, settings: Settings, *, o
     encoding = "" if opaque else request.headers.get("Content-Encoding", "").strip().lower()
     content = request.content
     if not encoding and content.is_eof() and content.total_bytes <= min(SMALL_BYTES, settings.max_body_size):
-        body.append(whole := content.read_nowait())  # it came with the head, and no limit is near
+        whole = content.read_nowait()  # it came with the head, and no limit is near
+        body.append(whole := whole if opaque else _without_json_mark(whole))
         return not opaque and whole.lstrip(_JSON_SPACE).startswith(b"{")
     decoder = Decoder(encoding) if encoding not in ("", "identity") else None
     declared = request.content_length or 0
@@ -34,6 +36,8 @@ async def receive(request: web.BaseRequest, body: Body, settings: Settings, *, o
         except (web.RequestPayloadError, HttpProcessingError) as error:
             raise ApiError(400, "invalid_body", "The body's framing is broken.") from error
         for data in decoder.feed(chunk) if decoder and chunk else (chunk,):
+            if is_json is None and not body.size:
+                data = _without_json_mark(data)
             if is_json is None and (start := data.lstrip(_JSON_SPACE)):
                 is_json = start.startswith(b"{")
             check_size(max(declared, body.size + len(data), content.total_bytes), is_json, settings)
@@ -44,6 +48,12 @@ async def receive(request: web.BaseRequest, body: Body, settings: Settings, *, o
     if body.file:
         await body.flush()
     return bool(is_json)
+
+
+def _without_json_mark(start: bytes) -> bytes:
+    """Some editors begin a file with a byte order mark, which most servers' JSON parsers refuse."""
+    rest = start.removeprefix(codecs.BOM_UTF8)
+    return rest if rest.lstrip(_JSON_SPACE).startswith(b"{") else start
 
 
 async def _next_chunk(request: web.BaseRequest, timeout_seconds: float) -> bytes:

@@ -47,6 +47,21 @@ def test_the_model_may_be_named_in_json_a_form_or_the_query(router):
     assert [path.partition("?")[0] for path in paths] == ["/odd/v1/x"] * len(requests)
 
 
+@pytest.mark.parametrize("size", [1, 30_000])
+def test_json_saved_with_a_byte_order_mark_arrives_without_it(router, size):
+    text = json.dumps({"model": "local", "input": "x" * size})
+    assert router.client.post("/v1/x", content=text.encode("utf-8-sig")).json()["body"] == text
+
+
+def test_other_bodies_keep_their_byte_order_mark_and_utf_16_json_is_told_of_utf_8(router):
+    for path, text in (("/v1/x?model=local", "words"), ("/upstream/local/x", "{}")):
+        sent = text.encode("utf-8-sig")
+        assert router.client.post(path, content=sent).json()["body"].encode("latin-1") == sent
+    for headers in ({}, {"Content-Type": "application/json"}):
+        response = router.client.post("/v1/x", content='{"model": "local"}'.encode("utf-16"), headers=headers)
+        assert (response.status_code, "UTF-8" in response.text) == (400, True)
+
+
 def test_an_exact_name_wins_and_case_is_ignored_only_when_that_leaves_one(router):
     assert router.ask("twin").json()["path"] == f"/lower{CHAT}"
     assert router.ask("TWIN").json()["path"] == f"/upper{CHAT}"
@@ -157,9 +172,21 @@ async def test_a_base_url_may_end_in_v1(base, expected):
     assert str(endpoint.url("/v1/x")) == f"{expected}/v1/x"
 
 
-def test_a_path_outside_v1_is_told_to_mend_its_base_url(router):
-    response = router.client.post("/chat/completions", json={"model": "local"})
-    assert (response.status_code, "should end in /v1" in response.text) == (404, True)
+@pytest.mark.parametrize(
+    ("path", "status", "advice"),
+    [
+        ("/chat/completions", 404, "should end in /v1"),
+        ("//v1/models", 404, "last slash off"),
+        ("/v1/v1/models", 400, "Take /v1 off"),
+        ("/v1/api/tags", 400, "Take /v1 off"),
+    ],
+)
+def test_a_mistaken_base_url_is_named(router, path, status, advice):
+    response = router.client.get(router.url + path)
+    assert (response.status_code, advice in response.text) == (status, True)
+
+
+def test_a_route_asked_with_another_method_lists_its_own(router):
     response = router.client.post("/health")
     assert (response.status_code, response.headers["Allow"]) == (405, "GET,HEAD")
 
