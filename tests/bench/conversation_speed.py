@@ -16,7 +16,7 @@ from tests.bench.common import Row, timed
 from tests.support.models import SMOLLM
 from tests.support.router import CHAT, Router
 
-TOKENS_PER_NOTE = 16
+TOKENS_PER_NOTE = 14
 _numbers = itertools.count()
 
 

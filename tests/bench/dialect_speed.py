@@ -9,8 +9,8 @@ from tests.bench.common import Row
 from tests.support.models import SMOLLM
 from tests.support.router import CHAT
 
-ROUNDS = 9
-TOKENS = 24
+ROUNDS = 24
+TOKENS = 16
 PROMPT = "Write a long story about a lighthouse."
 MESSAGES = [{"role": "user", "content": PROMPT}]
 # A long string keeps the answer going to the limit, and allows most tokens at each step, which is a mask's worst case.
@@ -26,6 +26,7 @@ def _chat_text(event):
 # The path, the body, and how to find the text in an event.
 PLAIN = (CHAT, _CHAT, _chat_text)
 WAYS = {
+    "through chat completions again, which shows the noise": PLAIN,
     "through Responses": (
         "/v1/responses",
         {"input": PROMPT, "max_output_tokens": TOKENS, "temperature": 0},
