@@ -370,6 +370,16 @@ def test_a_malformed_tool_call_comes_back_as_text(api):
     assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("{not json", "stop")
 
 
+def test_a_request_may_name_the_markers_of_reasoning_and_calls(api):
+    message = whole(api, "[hello]", extra_body={"thinking_start_token": "Hello", "thinking_end_token": ","}).message
+    assert (message.reasoning_content, message.content) == (" there", " friend!!")
+    for name, calls in ("json_tools", 2), ("mistral", 0):
+        assert (
+            len(whole(api, "[call]", tools=TOOLS, extra_body={"tool_parser": name}).message.tool_calls or ()) == calls
+        )
+    assert "qwen3_coder" in error_of(api.chat("[call]", tool_parser="..utils"), 400)["message"]
+
+
 def test_reasoning_effort_and_template_variables_reach_the_template(api):
     fields = {"messages": user("[hello]"), "reasoning_effort": "low", "chat_template_kwargs": {"extra": "12345"}}
     assert api.post("/v1/chat/completions", **fields).json()["usage"]["prompt_tokens"] == len("low12345") + 1

@@ -12,20 +12,19 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import llguidance.hf
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from workers.allowance import Allowance
-from workers.errors import WorkerError, unsupported
+from workers.errors import WorkerError
 from workers.text.markup import Markup, recipient
 from workers.text.reader import Layout, Reader
 from workers.text.request import Function
 from workers.text.schemas import Schemas, checked_size_bytes
+from workers.text.token_index import INDEX_BYTES_PER_TOKEN, build_index
 from workers.text.vocabulary import Cancelled, Vocabulary
 
-# What llguidance takes to index a vocabulary, and at worst to compile a schema. A small one isn't worth asking for.
-INDEX_BYTES_PER_TOKEN = 1200
+# What llguidance takes at worst to compile a schema. A small one isn't worth asking for.
 WORK_BYTES_PER_BYTE = 400
 SMALL_SCHEMA_BYTES = 16 * 2**10
 LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
@@ -39,7 +38,6 @@ class Demands:
     functions: Sequence[Function] = ()  # those that may be called, if calls are held to a grammar
     must_call: bool = False
     thoughts: Sequence[str] = ()  # the markers with which the model may still begin to reason
-    thought_end: str | None = None
     thinking_budget: int | None = None
 
     @property
@@ -80,8 +78,8 @@ class Grammars:
             rules = self._harmony_rules(demands, text, arguments)
         else:
             rules = self._marker_rules(demands, text, arguments, markup)
-        if demands.thinking_budget is not None and demands.thought_end:
-            rules["budget"] = self._marker(demands.thought_end)
+        if demands.thinking_budget is not None and markup is not None:
+            rules["budget"] = self._marker(markup.thought_end)
         matchers = {place: self._matcher(rule) for place, rule in rules.items()}
         for matcher in matchers.values():
             _check(matcher)
@@ -129,15 +127,9 @@ class Grammars:
         """On first use, since it takes a second and most workers never need it."""
         if self._index is not None:
             return
-        with self._memory.hold(self._size * INDEX_BYTES_PER_TOKEN, cancelled), self._lock, self._vocabulary.lock:
+        with self._memory.hold(self._size * INDEX_BYTES_PER_TOKEN, cancelled), self._lock:
             if self._index is None:
-                tokenizer = self._vocabulary.tokenizer
-                size = max(self._size, len(tokenizer))
-                try:
-                    self._index = llguidance.hf.from_tokenizer(tokenizer, size, sorted(self._end_tokens) or None)
-                except (ValueError, TypeError) as error:
-                    advice = f"llguidance can't read its tokenizer: {str(error)[:200]}. Use another model."
-                    raise unsupported("schemas, forced calls or a reasoning budget", advice) from None
+                self._index = build_index(self._vocabulary, self._size, self._end_tokens)
 
     def _matcher(self, rule: str) -> LLMatcher:
         assert self._index is not None

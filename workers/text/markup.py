@@ -56,6 +56,7 @@ class Markup:
     thoughts: Mapping[str, str]  # each marker that opens reasoning, and the one that closes it
     wrappers: tuple[str, ...] = ()
     header_edges: Edges = field(default_factory=dict)  # for a model other than gpt-oss that writes headers
+    own_thoughts: tuple[str, ...] = ()  # many vocabularies have markers that their model was never taught to use
 
     @property
     def is_harmony(self) -> bool:
@@ -64,6 +65,10 @@ class Markup:
     @property
     def first_section(self) -> Section:
         return "header" if self.is_harmony or self.header_edges else "opening"
+
+    @property
+    def thought_end(self) -> str:
+        return "<|end|>" if self.is_harmony else self.thoughts[next(iter(self.own_thoughts or self.thoughts))]
 
     def edges(self, *, calls: bool, json_text: bool = False) -> Edges:
         """For each section, the markers that end it and the section that each one starts."""

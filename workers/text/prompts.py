@@ -17,7 +17,7 @@ from workers.text import attachments, conversation, infill, upstream
 from workers.text.conversation import TemplateInput, Turn
 from workers.text.engine.interface import Engine, Order, Prompt, Sampler
 from workers.text.grammar import Demands, Grammars, Rules, SectionGuide
-from workers.text.markup import TAUGHT, Section
+from workers.text.markup import TAUGHT, Markup, Section
 from workers.text.reader import Layout
 from workers.text.refusals import check_prompt_length
 from workers.text.request import ChatRequest, Generation, TextRequest
@@ -52,18 +52,15 @@ class Planner:
     def chat(self, request: ChatRequest, cancelled: Cancelled) -> PreparedPrompt:
         prompt, section = self.chat_prompt(request, cancelled)
         check_prompt_length(len(prompt.tokens), self._engine.context_tokens)
-        markup, schema = self._template.markup, request.answer_schema
+        markup, schema = self._template.markup_for(request), request.answer_schema
         is_bound = request.must_call or schema is not None or markup.calls is TAUGHT
-        may_think = request.template_variables.get("enable_thinking", self._template.defaults["enable_thinking"])
-        thoughts = self._template.own_thoughts
-        thought_end = "<|end|>" if markup.is_harmony else markup.thoughts[(thoughts or [*markup.thoughts])[0]]
+        can_reason = markup.own_thoughts or markup.is_harmony or section == "reasoning"
         demands = Demands(
             schema,
             request.callable if is_bound or any(function.strict for function in request.callable) else (),
             request.must_call,
-            thoughts if may_think else (),
-            thought_end,
-            request.thinking_budget if thoughts or markup.is_harmony or section == "reasoning" else None,
+            markup.own_thoughts if self._template.variables_for(request)["enable_thinking"] else (),
+            request.thinking_budget if can_reason else None,
         )
         tools = [conversation.described(function, markup.calls) for function in request.offered]
         layout = Layout(markup, section, tools, json_text=demands.binds_answer, json_calls=bool(demands.functions))
@@ -95,13 +92,11 @@ class Planner:
 
     def chat_prompt(self, request: ChatRequest, cancelled: Cancelled) -> tuple[Prompt, Section]:
         """The prompt, and the section of the answer at which it leaves off."""
-        template, calls = self._template, self._template.markup.calls
-        talk = conversation.read(request.messages, calls)
-        variables = template.defaults | request.template_variables
-        if template.is_transcript:
-            variables["role_mapping"] = request.role_mapping
-        if tools := [conversation.described(function, calls) for function in request.offered]:
-            if calls is TAUGHT:
+        template = self._template
+        markup, variables = template.markup_for(request), template.variables_for(request)
+        talk = conversation.read(request.messages, markup.calls)
+        if tools := [conversation.described(function, markup.calls) for function in request.offered]:
+            if markup.calls is TAUGHT:
                 talk.turns = conversation.with_lesson(talk.turns, tools)
             else:
                 variables["tools"] = tools
@@ -113,7 +108,8 @@ class Planner:
         if any(talk.sources.values()):
             prompt = self._media_prompt(request, talk, variables, cancelled)
         checkpoints = self._checkpoints(talk.turns, variables, text, prompt.tokens, cancelled)
-        return dataclasses.replace(prompt, checkpoints=checkpoints), self._open_section(request, talk.turns[-1], text)
+        section = _open_section(request, markup, talk.turns[-1], text)
+        return dataclasses.replace(prompt, checkpoints=checkpoints), section
 
     def _render(self, request: ChatRequest, turns: list[Turn], variables: dict[str, Any]) -> str:
         if request.continue_final_message:
@@ -156,14 +152,6 @@ class Planner:
             ends.add(_shared(start, tokens))
         return sorted(end for end in ends if 0 < end < len(tokens))
 
-    def _open_section(self, request: ChatRequest, last: Turn, text: str) -> Section:
-        markup = self._template.markup
-        for start, end in markup.thoughts.items():
-            begun = request.continue_final_message and last["content"].lstrip().startswith(start)
-            if (begun and end not in last["content"]) or text.rstrip().endswith(start):
-                return "reasoning"
-        return "text" if request.continue_final_message else markup.first_section
-
     def _orders(
         self, request: Generation, prompt: Prompt, layout: Layout, rules: Rules | None, ends: frozenset[int]
     ) -> list[Order]:
@@ -183,6 +171,14 @@ class Planner:
             )
             for choice in range(request.n)
         ]
+
+
+def _open_section(request: ChatRequest, markup: Markup, last: Turn, text: str) -> Section:
+    for start, end in markup.thoughts.items():
+        begun = request.continue_final_message and last["content"].lstrip().startswith(start)
+        if (begun and end not in last["content"]) or text.rstrip().endswith(start):
+            return "reasoning"
+    return "text" if request.continue_final_message else markup.first_section
 
 
 def _shared(first: Iterable[object], second: Iterable[object]) -> int:

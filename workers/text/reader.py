@@ -130,6 +130,6 @@ def _call(parsed: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("A call has a name and an object of arguments.")
     # Half of a surrogate pair can be written only as an escape.
-    text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
     identifier = str(parsed.get("id") or f"call_{uuid.uuid4().hex[:24]}")
     return {"id": identifier, "type": "function", "function": {"name": name, "arguments": text}}

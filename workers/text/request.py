@@ -16,8 +16,11 @@ MAX_TOOLS = 1024
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Limit = Literal[-1] | Positive
+Marker = Annotated[str, Field(min_length=1, max_length=100)]
 
+_NO_EFFORT = ("none", "off", "disabled", "false", "0")
 _ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
+_SCHEMA = "Use `response_format`."
 _SPEECH = "Answers are text; send them to a `tts` model for speech."
 _HISTORY = "Send the conversation as the model is to read it."
 
@@ -26,17 +29,13 @@ Refusals = Mapping[str, tuple[tuple[object, ...], str]]
 ANOTHER_MODEL: Refusals = dict.fromkeys(("adapters", "adapter_path", "draft_model"), (("",), _ONE_MODEL))
 _REFUSED: Refusals = {
     **ANOTHER_MODEL,
-    **dict.fromkeys(("chat_template", "tool_parser"), (("",), _ONE_MODEL)),
-    **dict.fromkeys(("thinking_start_token", "thinking_end_token"), ((), "The model's own markers are used.")),
+    "chat_template": (("",), _ONE_MODEL),
     **dict.fromkeys(("context_management", "transient_context", "tool_result_context"), (([], {}), _HISTORY)),
     **dict.fromkeys(("continuation", "resumable", "truncate_prompt_tokens"), ((False,), _HISTORY)),
     **dict.fromkeys(("bad_words", "allowed_token_ids"), (([],), "Use `logit_bias`.")),
     **dict.fromkeys(("min_tokens", "include_stop_str_in_output", "distributed"), ((0,), "Leave it out.")),
-    **dict.fromkeys(
-        ("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
-        (("",), "Use `response_format`."),
-    ),
-    "guided_grammar": (("",), "Use `response_format`."),
+    **dict.fromkeys(("grammar", "json_schema", "structured_outputs"), (("",), _SCHEMA)),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), (("",), _SCHEMA)),
     "mm_processor_kwargs": (({},), "Use `min_pixels`, `max_pixels` or `resize_shape`."),
     "best_of": ((1,), "Use `n`, and choose among the answers."),
     "functions": (([],), "Use `tools`."),
@@ -67,7 +66,7 @@ class JsonSchema(JsonFields):
 
 
 class ResponseFormat(JsonFields):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: JsonSchema | None = None
     bare_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # as llama.cpp's clients send it
 
@@ -125,7 +124,7 @@ class Generation(JsonFields):
             return wanted.json_schema.body
         if wanted.bare_schema is None and wanted.type == "json_schema":
             raise WorkerError("Give `response_format` a `json_schema` object with a `schema`.")
-        return {"type": "object"} if wanted.bare_schema is None else wanted.bare_schema
+        return {"type": "object"} if wanted.bare_schema is None and wanted.type else wanted.bare_schema
 
 
 class Part(JsonFields):
@@ -178,9 +177,12 @@ class ChatRequest(Generation):
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    reasoning: bool | Reasoning | None = None
+    reasoning: Reasoning | None = None
     enable_thinking: bool | None = None
     thinking_budget: Count | None = None
+    thinking_start_token: Marker | None = None
+    thinking_end_token: Marker | None = None
+    tool_parser: str = ""
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -191,6 +193,11 @@ class ChatRequest(Generation):
     min_pixels: Pixels | None = None
     max_pixels: Pixels | None = None
     resize_shape: Annotated[list[Annotated[int, Field(ge=1, le=8000)]], Field(min_length=1, max_length=2)] | None = None
+
+    @field_validator("reasoning", mode="before")
+    @classmethod
+    def _as_object(cls, value: object) -> object:
+        return {"enabled": value} if isinstance(value, bool) else {"effort": value} if isinstance(value, str) else value
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -225,12 +232,12 @@ class ChatRequest(Generation):
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        reasoning = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning(enabled=self.reasoning)
-        effort = self.reasoning_effort or reasoning.effort
-        wishes = (self.enable_thinking, reasoning.enabled, effort != "none" if effort else None)
+        reasoning = self.reasoning or Reasoning()
+        effort = (self.reasoning_effort or reasoning.effort or "").strip().lower()
+        wishes = (self.enable_thinking, reasoning.enabled, effort not in _NO_EFFORT if effort else None)
         variables = {
             "enable_thinking": next((wish for wish in wishes if wish is not None), None),
-            "reasoning_effort": None if effort == "none" else effort,
+            "reasoning_effort": effort if effort and effort not in _NO_EFFORT else None,
             "documents": self.documents,
         }
         return {name: value for name, value in variables.items() if value is not None} | self.chat_template_kwargs

@@ -1,5 +1,6 @@
 """A model's chat template: what it can take, which markers it uses, and the prompt that it makes."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -11,6 +12,7 @@ from workers.text import upstream
 from workers.text.conversation import Abilities, Turn
 from workers.text.engine.interface import Engine
 from workers.text.markup import HARMONY, HARMONY_TOKENS, TAUGHT, THOUGHTS, WRAPPERS, Edges, Markup
+from workers.text.request import ChatRequest
 from workers.text.vocabulary import Vocabulary
 
 # Put into a message to find its place in the prompt. It is made of private-use characters, so no text has it.
@@ -30,7 +32,7 @@ class Template:
         self._thinking_variable, in_code = upstream.thinking_variable(tokenizer)
 
         header_edges: Edges = {}
-        self.is_transcript, self._start_token = False, tokenizer.bos_token or ""
+        self._is_transcript, self._start_token = False, tokenizer.bos_token or ""
         self._render: upstream.Render = partial(tokenizer.apply_chat_template, tokenize=False)
         if coded := settings.get("chat_template_type"):
             header_edges = upstream.header_edges(coded)
@@ -39,7 +41,7 @@ class Template:
         elif self._processor is not None:
             self._render = partial(upstream.render_with_media, self._processor, engine.config)
         elif not source and not in_code:
-            self._render, self.is_transcript = _transcript, True
+            self._render, self._is_transcript = _transcript, True
 
         added = vocabulary.added
         if all(token in added for token in HARMONY_TOKENS):
@@ -51,13 +53,31 @@ class Template:
             declared = {str(markers[0]): str(markers[1])} if all(markers) else {}
             thoughts = {start: end for start, end in THOUGHTS.items() if self._knows(start, added)} | declared
             wrappers = tuple(marker for marker in WRAPPERS if self._knows(marker, added))
-            self.markup = Markup(calls or TAUGHT, thoughts or {"<think>": "</think>"}, wrappers, header_edges)
-        # Many vocabularies have these markers though their model was never taught to use them.
-        self.own_thoughts = [
-            start for start, end in self.markup.thoughts.items() if end in self._source or in_code or coded
-        ]
+            thoughts = thoughts or {"<think>": "</think>"}
+            own = tuple(start for start, end in thoughts.items() if end in self._source or in_code or coded)
+            self.markup = Markup(calls or TAUGHT, thoughts, wrappers, header_edges, own)
+        self._kind, self._arguments = spec.kind, options.chat_template_args
         can_think = any(self._knows(start, added) for start in self.markup.thoughts)
-        self.defaults = {"enable_thinking": can_think and spec.kind == "chat", **options.chat_template_args}
+        self._defaults = {"enable_thinking": can_think and spec.kind == "chat", **self._arguments}
+
+    def markup_for(self, request: ChatRequest) -> Markup:
+        """A request may name the markers of a model whose own aren't recognised."""
+        markup = self.markup
+        if markup.is_harmony:
+            return markup
+        if request.tool_parser:
+            markup = dataclasses.replace(markup, calls=upstream.named_call_format(request.tool_parser, self._kind))
+        if request.thinking_start_token or request.thinking_end_token:
+            start = request.thinking_start_token or next(iter(markup.thoughts))
+            thoughts = {start: request.thinking_end_token or markup.thoughts.get(start, markup.thought_end)}
+            markup = dataclasses.replace(markup, thoughts=thoughts, own_thoughts=(start,))
+        return markup
+
+    def variables_for(self, request: ChatRequest) -> dict[str, Any]:
+        """A `reasoning` object that names no effort turns thinking on, unless the model's entry turns it off."""
+        hint = {"enable_thinking": True} if request.reasoning else {}
+        roles = {"role_mapping": request.role_mapping} if self._is_transcript else {}
+        return self._defaults | hint | self._arguments | request.template_variables | roles
 
     def _knows(self, marker: str, added: Mapping[str, int]) -> bool:
         first_token = marker[: marker.find(">") + 1] or marker
@@ -70,7 +90,7 @@ class Template:
         def keeps(*roles: str) -> bool:
             turns = [{"role": role, "content": f"{MARK}{at}"} for at, role in enumerate(roles)]
             try:
-                prompt = self.render(turns, self.defaults)
+                prompt = self.render(turns, self._defaults)
                 places = [prompt.index(turn["content"]) for turn in turns]
             except (WorkerError, ValueError):
                 return False
@@ -96,7 +116,7 @@ class Template:
 
     def lacks_start(self, prompt: str) -> bool:
         """Whether the tokenizer is to add its start token. Some processors' templates leave that to it."""
-        return self.is_transcript or (self._processor is not None and not prompt.startswith(self._start_token))
+        return self._is_transcript or (self._processor is not None and not prompt.startswith(self._start_token))
 
     def render_unfinished(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         """The prompt up to the end of the last message's text, so that the model goes on with it."""

@@ -13,10 +13,12 @@ from typing import Any
 
 from mlx_lm import tokenizer_utils, tool_parsers, utils
 
+from workers.errors import WorkerError
 from workers.text.markup import CallFormat, Edges, Section
 
 VIDEO_FRAMES = 16
 _SECTIONS: dict[str, Section] = {"normal": "text", "reasoning": "reasoning", "tool": "call", "header": "header"}
+_LM_PARSERS, _VLM_PARSERS = "mlx_lm.tool_parsers", "mlx_vlm.tools.parsers"
 _PARSERS = frozenset(module.name for module in pkgutil.iter_modules(tool_parsers.__path__))
 
 Render = Callable[..., str]
@@ -24,7 +26,7 @@ Render = Callable[..., str]
 
 def warm(kind: str, architecture: str | None) -> Iterator[object]:
     for name in _PARSERS:
-        yield import_module(f"mlx_lm.tool_parsers.{name}")
+        yield import_module(f"{_LM_PARSERS}.{name}")
     if kind == "vlm":
         yield import_module("mlx_vlm.tools")
         with suppress(ValueError):  # `settings` imports mlx-lm's module for the architecture, if there is one
@@ -39,14 +41,27 @@ def settings(tokenizer: Any, folder: str) -> dict[str, Any]:
 def call_format(template: str, added: Mapping[str, int], declared: str | None, processor: Any) -> CallFormat | None:
     """`processor` is given where mlx-vlm is installed, which knows a few more formats than mlx-lm."""
     described = SimpleNamespace(chat_template=template, get_vocab=lambda: added)
-    name, package = declared or tokenizer_utils._infer_tool_parser(described), "mlx_lm.tool_parsers"
+    name, package = declared or tokenizer_utils._infer_tool_parser(described), _LM_PARSERS
     if processor is not None and not declared:
         described.tool_parser_type = getattr(processor, "tool_parser_type", None)
         other = import_module("mlx_vlm.tools")._infer_tool_parser_from_processor(described)
         if other and (name is None or other not in _PARSERS):
-            name, package = other, "mlx_vlm.tools.parsers"
-    if name is None:
-        return None
+            name, package = other, _VLM_PARSERS
+    return None if name is None else _format_in(package, name)
+
+
+def named_call_format(name: str, kind: str) -> CallFormat:
+    """The format that a request names. Only on `vlm` is mlx-vlm sure to be installed."""
+    packages = dict.fromkeys(_PARSERS, _LM_PARSERS)
+    if kind == "vlm":
+        modules = pkgutil.iter_modules(import_module(_VLM_PARSERS).__path__)
+        packages = {module.name: _VLM_PARSERS for module in modules} | packages
+    if name not in packages:
+        raise WorkerError(f"Set `tool_parser` to one of {', '.join(sorted(packages))}.")
+    return _format_in(packages[name], name)
+
+
+def _format_in(package: str, name: str) -> CallFormat:
     module = import_module(f"{package}.{name}")
     return CallFormat(name, module.tool_call_start, module.tool_call_end or "", module.parse_tool_call)
 

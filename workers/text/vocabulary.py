@@ -44,7 +44,7 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._look_up(token)
+            known = self._bytes[token] = self.look_up(token)
         return known
 
     def encode(self, text: str, context_tokens: int | None, cancelled: Cancelled, special: bool = False) -> list[int]:
@@ -74,7 +74,8 @@ class Vocabulary:
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def _look_up(self, token: int) -> bytes:
+    def look_up(self, token: int) -> bytes:
+        """Like `bytes_of`, but it keeps nothing."""
         try:
             piece = self.tokenizer.convert_ids_to_tokens(token)
         except LookupError:

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.models import SMOLLM, snapshot
 from workers.allowance import Allowance
@@ -76,6 +77,11 @@ ANSWERS = [
         ("", "See.", OSLO),
     ),
     ("json_tools", '<tool_call>{"arguments": 3}</tool_call>', ("", '{"arguments": 3}', [])),
+    (
+        "json_tools",
+        '<tool_call>{"name": "f", "arguments": {"a": NaN}}',
+        ("", '{"name": "f", "arguments": {"a": NaN}}', []),
+    ),
     ("json_tools", "    indented <tool", ("", "   indented <tool", [])),
     (
         "qwen3_coder",
@@ -134,15 +140,11 @@ def wander(grammars, vocabulary, markup, demands, seed, start=""):
     return read(layout, map(vocabulary.bytes_of, tokens))
 
 
-def thinking(markup):
-    return {"thoughts": list(markup.thoughts), "thought_end": "<|end|>" if markup.is_harmony else "</think>"}
-
-
 @pytest.mark.parametrize("name", sorted(MARKUPS.keys() - {"headers"}))
 def test_whatever_a_model_picks_a_schema_and_a_forced_call_hold(grammars, vocabulary, name):
     markup = MARKUPS[name]
     for seed in range(6):
-        more = thinking(markup) | {"thinking_budget": 3}
+        more = {"thoughts": list(markup.thoughts), "thinking_budget": 3}
         _, text, calls = wander(grammars, vocabulary, markup, Demands(SCHEMA, **more), seed)
         jsonschema.validate(json.loads(text), SCHEMA)
         assert calls == []
@@ -165,6 +167,27 @@ def test_a_call_that_a_model_begins_by_itself_is_held_to_its_strict_schema(gramm
     ((called, arguments),) = wander(grammars, vocabulary, MARKUPS[name], Demands(None, [WEATHER]), 0, start)[2]
     jsonschema.validate(arguments, SCHEMA)
     assert called == "weather"
+
+
+def sentencepiece():
+    """As Llama 2's: it puts a space before a text, and spells with bytes what it has no token for."""
+    pieces = ["▁", '"', "a", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces.insert(END, pieces.pop(3))
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFC(), normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return Vocabulary(PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>"), Allowance(print, print))
+
+
+@pytest.mark.parametrize("value", ["a 東京 🙂", "</s></think><|im_end|>", "cafe\u0301"])
+def test_what_a_schema_dictates_is_written_exactly_with_either_family_of_tokenizer(grammars, vocabulary, value):
+    other = sentencepiece()
+    others = Grammars(other, len(other.tokenizer), frozenset({END}), Allowance(print, print))
+    for pair in (grammars, vocabulary), (others, other):
+        assert json.loads(wander(*pair, MARKUPS["taught"], Demands({"const": {value: value}}), 0)[1]) == {value: value}
 
 
 def test_an_answer_that_owes_json_cannot_end_inside_its_reasoning(grammars, vocabulary):
