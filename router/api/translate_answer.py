@@ -89,7 +89,8 @@ class Reply:
             await raise_refusal(answer)
             self._headers["Server-Timing"] = answer.server_timing
             self._writer.waited_ns = round((answer.queue_seconds + answer.load_seconds) * 1e9)
-            await self.add(())  # the worker has admitted it, so the stream can begin
+            if answer.headers.get("Content-Type", "").startswith("text/event-stream"):
+                await self.send(list)  # the worker has admitted it, so the stream can begin
             async for data in answer:
                 await self.add(reader.feed(data))
         return list(reader.close())
@@ -97,9 +98,9 @@ class Reply:
     async def add(self, pieces: Iterable[Piece]) -> None:
         events: list[Json] = []
         async with self._writing:
-            await self._open()
             try:
                 for piece in pieces:
+                    await self._open()
                     events += self._writer.add(piece)
             finally:  # what came before an error in the same bytes still belongs to the client
                 await self._write(events)

@@ -19,7 +19,7 @@ from router.errors import ApiError
 from router.proxy import json_outline
 from router.proxy.body import BLOCK_BYTES, Body
 from router.proxy.call import Call
-from router.proxy.json_fields import JsonBodyFields
+from router.proxy.json_fields import JsonBodyFields, not_an_object
 from router.units import format_size
 
 Result = TypeVar("Result")
@@ -123,7 +123,7 @@ async def translate_into(
 
 def json_body(call: Call) -> Body:
     if not isinstance(call.fields, JsonBodyFields):
-        raise ApiError(400, "invalid_json", "The body is not usable JSON: it must be an object, starting with `{`.")
+        raise not_an_object()
     return call.body
 
 

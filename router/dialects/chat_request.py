@@ -15,16 +15,36 @@ _NUMBERS = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "typical_p": (0, 1),
+    "top_n_sigma": (0, 100),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 0.5),
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
     "repetition_penalty": (0, 100),
 }
-_COUNTS = ("repetition_context_size", "presence_context_size", "frequency_context_size", "thinking_budget")
+_COUNTS = (
+    *("repetition_context_size", "presence_context_size", "frequency_context_size"),
+    *("thinking_budget", "num_draft_tokens", "min_pixels", "max_pixels"),
+)
+_OTHERS: dict[str, type] = {
+    **dict.fromkeys(("logit_bias", "chat_template_kwargs", "response_format", "role_mapping"), dict),
+    **dict.fromkeys(("reasoning_effort", "tool_parser", "thinking_start_token", "thinking_end_token"), str),
+    **dict.fromkeys(("stop_token_ids", "resize_shape", "documents"), list),
+    **dict.fromkeys(("p_less", "ignore_eos"), bool),
+}
 _ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
+_AS_READ = "Send the conversation as the model is to read it."
 _REFUSED = {
-    **dict.fromkeys(("adapters", "adapter_path", "draft_model"), _ONE_MODEL),
+    **dict.fromkeys(("adapters", "adapter_path", "draft_model", "chat_template"), _ONE_MODEL),
     **dict.fromkeys(("functions", "web_search_options"), "Offer functions in `tools`."),
-    **dict.fromkeys(("grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "Send a schema."),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "Send a schema."),
+    **dict.fromkeys(("grammar", "json_schema", "structured_outputs"), "Send a schema."),
+    **dict.fromkeys(("transient_context", "tool_result_context", "truncate_prompt_tokens"), _AS_READ),
+    **dict.fromkeys(("continuation", "resumable"), _AS_READ),
+    **dict.fromkeys(("bad_words", "allowed_token_ids"), "Use `logit_bias`."),
+    **dict.fromkeys(
+        ("min_tokens", "include_stop_str_in_output", "distributed", "mm_processor_kwargs"), "Leave it out."
+    ),
     "audio": "Answers are text; send them to a `tts` model for speech.",
 }
 
@@ -152,7 +172,7 @@ def schema_format(schema: Json, name: str | None = None) -> Json:
     return {"type": "json_schema", "json_schema": {"name": name or "answer", "schema": schema}}
 
 
-def common_fields(request: JsonObject) -> Json:
+def common_fields(request: JsonObject, destination: Destination) -> Json:
     """Chat's own fields, which clients add to any dialect through `extra_body`, and aliases through their defaults."""
     request.refuse(_REFUSED)
     for name in ("n", "best_of"):
@@ -161,18 +181,33 @@ def common_fields(request: JsonObject) -> Json:
     limit_name = "max_completion_tokens" if request.fields.get("max_tokens") is None else "max_tokens"
     fields: Json = {name: request.number(name, *bounds) for name, bounds in _NUMBERS.items()}
     fields |= {name: request.integer(name, 0) for name in _COUNTS}
-    fields |= {name: request.get(name, dict) for name in ("logit_bias", "chat_template_kwargs", "response_format")}
+    fields |= {name: request.get(name, kind) for name, kind in _OTHERS.items()}
     fields |= {
         "top_k": request.integer("top_k", -1),
         "seed": request.integer("seed", -(2**63), 2**64 - 1),
         "stop": request.strings("stop"),
-        "reasoning_effort": request.get("reasoning_effort", str),
         "max_tokens": request.integer(limit_name, NO_LIMIT),
     }
     if fields["max_tokens"] == 0:
         raise request.invalid(limit_name, "must be at least 1")
+    _set_reasoning(fields, request, destination)
     set_thinking(fields, request.get("enable_thinking", bool))
     return without_nulls(fields)
+
+
+def _set_reasoning(fields: Json, request: JsonObject, destination: Destination) -> None:
+    """`reasoning` is an object in Responses. Chat's clients also send a level or a switch under that name."""
+    match request.fields.get("reasoning"):
+        case None:
+            pass
+        case bool(enabled):
+            set_thinking(fields, enabled)
+        case str(effort):
+            fields["reasoning_effort"] = effort
+        case _ if level := request.child("reasoning").get("effort", str):
+            fields["reasoning_effort"] = level
+        case other if destination.builtin:  # another server may refuse a field that it doesn't know
+            fields["reasoning"] = other
 
 
 def set_thinking(fields: Json, enabled: bool | None) -> None:
@@ -180,11 +215,14 @@ def set_thinking(fields: Json, enabled: bool | None) -> None:
         fields["chat_template_kwargs"] = (fields.get("chat_template_kwargs") or {}) | {"enable_thinking": enabled}
 
 
-def continuation_fields(messages: list[Json]) -> Json:
-    """In Messages and in Ollama's API, a last message from the assistant is the start of the answer."""
+def continued(messages: list[Json]) -> Json:
+    """The fields for messages in which a last one from the assistant is the start of the answer."""
     last = messages[-1]
-    goes_on = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
-    return {"continue_final_message": True, "add_generation_prompt": False} if goes_on else {}
+    if last["role"] != "assistant" or "tool_calls" in last:
+        return {"messages": messages}
+    if not last["content"] and len(messages) > 1:  # some apps send the empty message that they are about to fill
+        return {"messages": messages[:-1]}
+    return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
 
 
 def encode(destination: Destination, fields: Json, **last: Any) -> bytes:
@@ -194,4 +232,6 @@ def encode(destination: Destination, fields: Json, **last: Any) -> bytes:
         fields.setdefault("max_tokens", NO_LIMIT)  # an agent that sets no limit can't recover from a cut answer
     if "max_tokens" in fields and destination.defaults.get("max_completion_tokens"):
         fields["max_completion_tokens"] = fields["max_tokens"]  # or the default would be added, and would win
+    if "context_management" in destination.defaults:
+        fields["context_management"] = []  # the dialect has acted on that default, and a worker would refuse it
     return dump({"model": destination.name, **STREAMED, **fields, **last})

@@ -1,5 +1,6 @@
 """Reading a stream of chat completions: bytes in, however they are cut, and pieces of the answer out."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,9 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+
+    def parsed(self) -> Any:
+        return json.loads(self.arguments)  # orjson would round an integer of over 64 bits
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +80,8 @@ class ChatReader:
         self._answer_id = answer_id  # to name the calls of a server that doesn't
         self._unfinished_line = bytearray()
         self._read_bytes = 0
-        self._calls: dict[Any, _PartialCall] = {}
+        self._calls: list[_PartialCall] = []
+        self._latest_calls: dict[Any, _PartialCall] = {}  # by the server's index
         self._finish_reason: str | None = None
         self._stop_sequence: str | None = None
         self._tokens = TokenCounts()
@@ -104,8 +109,10 @@ class ChatReader:
         yield from self.feed(b"\n")
         if self._finish_reason is None:
             raise _broken("no stream of chat completions, or one that ended before its `finish_reason`")
+        if self._finish_reason in ("error", "abort"):
+            raise _broken(f"an answer that ended with {self._finish_reason!r}")
         cut_short = self._finish_reason == "length"
-        for number, call in enumerate(self._calls.values()):
+        for number, call in enumerate(self._calls):
             arguments = "".join(call.arguments).strip()
             if call.name and _is_object(arguments or ("" if cut_short else "{}")):
                 yield ToolCall(call.id or f"call_{self._answer_id}{number}", call.name, arguments or "{}")
@@ -114,8 +121,9 @@ class ChatReader:
         yield Ending(cut_short, self._stop_sequence, self._tokens)
 
     def _read(self, chunk: Json) -> Iterator[Piece]:
-        if chunk.get("error"):
-            raise _error_in(chunk, 500)
+        if error := chunk.get("error"):  # clients repeat a request after a 500, which is in vain if it is at fault
+            is_refusal = isinstance(error, dict) and error.get("type") == "invalid_request_error"
+            raise _error_in(chunk, 400 if is_refusal else 500)
         if usage := chunk.get("usage"):
             self._tokens = _token_counts(usage)
         for choice in (chunk.get("choices") or ())[:1]:
@@ -132,10 +140,13 @@ class ChatReader:
                 self._finish_reason, self._stop_sequence = reason, matched if isinstance(matched, str) else None
 
     def _add_to_call(self, fragment: Json) -> None:
-        call = self._calls.setdefault(fragment.get("index", fragment.get("id")), _PartialCall())
-        function = fragment.get("function") or {}
-        call.id = call.id or _string(fragment.get("id") or "")
-        call.name = call.name or _string(function.get("name") or "")
+        """Some servers give every call the same index, or none. A name with another id then starts the next."""
+        function, call = fragment.get("function") or {}, self._latest_calls.get(fragment.get("index"))
+        call_id, name = _string(fragment.get("id") or ""), _string(function.get("name") or "")
+        if call is None or (name and call.name and call_id not in ("", call.id)):
+            self._latest_calls[fragment.get("index")] = call = _PartialCall()
+            self._calls.append(call)
+        call.id, call.name = call.id or call_id, call.name or name
         call.arguments.append(_string(function.get("arguments") or ""))
 
 

@@ -25,6 +25,11 @@ def dump(value: Any) -> bytes:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
+def as_text(value: Any) -> str:
+    """A string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else dump(value).decode()
+
+
 def without_nulls(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -93,6 +98,11 @@ class JsonObject:
         """An absent one is empty."""
         return JsonObject(self.get(name, dict) or {}, self._prefix + name)
 
+    def typed(self, name: str) -> "JsonObject":
+        """An object, for which a string is short for one of that `type`."""
+        value = self.fields.get(name)
+        return JsonObject({"type": value}, self._prefix + name) if isinstance(value, str) else self.child(name)
+
     def children(self, name: str) -> list["JsonObject"]:
         items = enumerate(self.get(name, list) or ())
         return [JsonObject(item, f"{self._prefix}{name}[{index}]") for index, item in items]
@@ -100,4 +110,18 @@ class JsonObject:
     def parts(self, name: str) -> list["JsonObject"]:
         """Content, for which a string is short for one part of text."""
         value = self.fields.get(name)
-        return [JsonObject({"type": "text", "text": value})] if isinstance(value, str) else self.children(name)
+        items = enumerate([value] if isinstance(value, str) else self.get(name, list) or ())
+        return [
+            _text(item) if isinstance(item, str) else JsonObject(item, f"{self._prefix}{name}[{index}]")
+            for index, item in items
+        ]
+
+    def result(self, name: str) -> list["JsonObject"]:
+        """A tool's result. One that is neither text nor a list of parts is the tool's own JSON."""
+        value = self.fields.get(name)
+        is_parts = isinstance(value, list) and all(isinstance(item, dict) and "type" in item for item in value)
+        return self.parts(name) if is_parts or isinstance(value, str | None) else [_text(as_text(value))]
+
+
+def _text(text: str) -> JsonObject:
+    return JsonObject({"type": "text", "text": text})

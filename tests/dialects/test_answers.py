@@ -118,6 +118,29 @@ def test_a_call_that_is_no_json_object_is_text_and_one_cut_short_is_left_out(pro
         assert protocol.whole(whole) == Said(text)
 
 
+def test_calls_that_share_an_index_stay_apart_and_keep_their_large_numbers(protocol):
+    calls = [
+        {"index": 0, "id": name, "function": {"name": name, "arguments": f'{{"n": {10**25 + 1}}}'}} for name in "fg"
+    ]
+    _, whole = translated(protocol, [stream_of(*(chunk(tool_calls=[each]) for each in calls), chunk("tool_calls"))])
+    assert protocol.whole(whole).calls == (("f", {"n": 10**25 + 1}), ("g", {"n": 10**25 + 1}))
+
+
+@pytest.mark.parametrize(
+    ("event", "status"),
+    [(chunk("abort"), 502), ({"error": {"type": "invalid_request_error"}}, 400), ({"error": "It broke."}, 500)],
+)
+def test_a_failure_in_a_stream_says_whose_fault_it_is(event, status):
+    with pytest.raises(ApiError) as caught:
+        translated(MESSAGES, [stream_of(chunk(content="a"), event)])
+    assert caught.value.status == status
+
+
+def test_an_answer_has_its_text_where_simple_programs_look_for_it():
+    assert translated(RESPONSES, [stream_of(chunk(content="a"), chunk("stop"))])[1]["output_text"] == "a"
+    assert translated(MESSAGES, [stream_of(chunk("stop"))])[1]["content"] == [{"type": "text", "text": ""}]
+
+
 def test_each_dialect_says_why_the_answer_ended_and_counts_in_its_own_way():
     stream = [stream_of(chunk(content="a"), chunk("length"), {"choices": [], "usage": USAGE})]
     response, message, line = (translated(each, stream)[1] for each in (RESPONSES, MESSAGES, OLLAMA))

@@ -17,6 +17,7 @@ from router.dialects.responses.request import CLOSING
 from router.dialects.responses.request import translate as from_responses
 from router.errors import ApiError
 from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, WEATHER, user
+from workers.text import request as worker
 
 SCHEMA = WEATHER["parameters"]
 URL = "data:image/png;base64,iVBO"
@@ -184,9 +185,85 @@ def test_chats_own_sampling_fields_and_an_aliass_defaults_are_honoured():
     assert extras.items() <= request.items() and request["messages"][0]["content"] == "Rhyme."
 
 
+SAMPLES = {"seed": 1, "n": 2, "stop": ["a"], "reasoning": {"summary": "auto"}, "xtc_threshold": 0.5}
+# Each dialect has words of its own for these, or they only add to chat's answer.
+NOT_SHARED = {"stream", "stream_options", "messages", "tools", "tool_choice", "parallel_tool_calls"}
+NOT_SHARED |= {"continue_final_message", "add_generation_prompt", "logprobs", "top_logprobs"}
+NOT_SHARED |= {"context_management", "function_call", "modalities"}
+
+
+@pytest.mark.parametrize("protocol", [RESPONSES, MESSAGES], ids=["responses", "messages"])
+def test_no_field_that_a_worker_honours_or_refuses_is_dropped_on_the_way(protocol):
+    def outcome(**fields):
+        try:
+            return chat(FULL[protocol.name][0], protocol.body("a") | {"thinking": None} | fields)
+        except ApiError as error:
+            return error.code
+
+    for name in {*worker.ChatRequest.model_fields, *worker._REFUSED} - NOT_SHARED:
+        values = [SAMPLES[name]] if name in SAMPLES else [1, "a", True, ["a"], {"a": 1}]
+        assert any(outcome(**{name: value}) not in (outcome(), "invalid_request") for value in values), name
+
+
+def test_an_aliass_rule_for_compaction_is_not_left_for_the_worker_to_refuse():
+    defaults = {"context_management": AS_RESPONSES["context_management"]}
+    body, plan = from_responses({"input": "a"}, Destination("m", defaults=defaults))
+    assert plan.compact_at_tokens == 1000 and worker.read_chat(defaults | json.loads(body))
+
+
+CALLED = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": {"city": "Paris"}}
+USED = {
+    "role": "assistant",
+    "content": [{"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Paris"}}],
+}
+ANSWERED = [{"role": "assistant", "content": "", "tool_calls": [CALL]}, AS_CHAT[3] | {"content": '{"sun":[1]}'}]
+
+
+@pytest.mark.parametrize(
+    ("translate", "document"),
+    [
+        (
+            from_responses,
+            {"input": [CALLED, {"type": "function_call_output", "call_id": "c1", "output": {"sun": [1]}}]},
+        ),
+        (from_responses, {"input": [ANSWERED[0] | {"content": None}, ANSWERED[1]]}),
+        (
+            from_messages,
+            {"messages": [USED, *user([{"type": "tool_result", "tool_use_id": "c1", "content": {"sun": [1]}}])]},
+        ),
+    ],
+)
+def test_calls_and_results_are_taken_as_programs_write_them(translate, document):
+    assert chat(translate, document)["messages"] == ANSWERED
+
+
+def test_the_short_forms_that_the_release_took_are_still_taken():
+    request = chat(
+        from_messages, {"system": ["a"], "messages": user(["b"]), "tools": [{"name": "f"}], "tool_choice": "any"}
+    )
+    assert ([each["content"] for each in request["messages"]], request["tool_choice"]) == (["a", "b"], "required")
+    items = [
+        {"type": "apply_patch_call", "call_id": "c", "patch": "+a"},
+        {"type": "apply_patch_call_output", "call_id": "c", "output": "Patched"},
+        {"type": "shell_call_output", "call_id": "d", "output": "Ran"},
+    ]
+    nested = {"format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+    request = chat(from_responses, {"input": items, "text": nested, "reasoning": "low"})
+    assert [each["content"] for each in request["messages"]] == ["", "Patched", "Ran"]
+    assert (request["response_format"]["json_schema"]["schema"], request["reasoning_effort"]) == (SCHEMA, "low")
+    assert chat(from_responses, {"input": [], "previous_response_id": "r"})["messages"] == user("")
+
+
+@pytest.mark.parametrize(("given", "count"), [(None, 0), ("", 0), ([], 0), ([""], 1), ("a", 1), (["", "a"], 2)])
+def test_each_text_in_a_list_gets_an_embedding(given, count):
+    assert embeddings.translate({"input": given}, Destination("m"), False)[1].input_count == count
+
+
 @pytest.mark.parametrize("translate", [from_messages, from_ollama])
 def test_a_last_message_from_the_assistant_is_continued(translate):
     assert chat(translate, {"messages": [*user("a"), {"role": "assistant", "content": "{"}]})["continue_final_message"]
+    plain = chat(translate, {"messages": user("a")})
+    assert chat(translate, {"messages": [*user("a"), {"role": "assistant", "content": ""}]}) == plain
 
 
 @pytest.mark.parametrize(

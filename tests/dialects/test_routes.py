@@ -114,6 +114,11 @@ def test_an_overflow_is_worded_so_that_agents_compact(served, protocol):
     assert protocol.error(response.json()).startswith("prompt is too long: 900 tokens > 512 maximum")
 
 
+def test_a_server_that_does_not_stream_is_a_502(served, protocol):
+    response = post(served, protocol, "m", "[whole]", stream=True)
+    assert response.status_code == 502 and "no stream" in protocol.error(response.json())
+
+
 def test_each_official_client_raises_when_a_stream_fails(served):
     clients = Clients(served, "guest")
     with pytest.raises(openai.APIError, match="It broke"):

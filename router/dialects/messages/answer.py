@@ -1,7 +1,5 @@
 """From the pieces of a chat answer to a message and its events."""
 
-import orjson
-
 from router.dialects.chat_stream import Ending, Piece, Text, Thought, TokenCounts, ToolCall
 from router.dialects.documents import Json
 from router.dialects.errors import anthropic_error
@@ -31,7 +29,8 @@ class MessagesWriter(Writer):
             case ToolCall():
                 return self._close_block() + self._call(piece)
             case Ending():
-                return self._close_block() + self._end(piece)
+                is_empty = not self._blocks and self._open_kind is None  # many programs read the first block unseen
+                return (self._write("text", "") if is_empty else []) + self._close_block() + self._end(piece)
         return []
 
     def sign_of_life(self) -> list[Json]:
@@ -67,7 +66,7 @@ class MessagesWriter(Writer):
             self._event("delta", delta={"type": "input_json_delta", "partial_json": call.arguments}),
             self._event("stop"),
         ]
-        self._blocks.append(block | {"input": orjson.loads(call.arguments)})
+        self._blocks.append(block | {"input": call.parsed()})
         return events
 
     def _end(self, ending: Ending) -> list[Json]:

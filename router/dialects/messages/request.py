@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from router.dialects import chat_request as chat
 from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
-from router.dialects.documents import Json, JsonObject, dump, without_nulls
+from router.dialects.documents import Json, JsonObject, as_text, without_nulls
 
 # Claude Code's first system block. It differs from request to request, so nothing after it would be found in a cache.
 BILLING_PREFIX = "x-anthropic-billing-header:"
@@ -24,13 +24,12 @@ class MessagesPlan(AnswerPlan):
 def translate(document: Json, destination: Destination) -> tuple[bytes, MessagesPlan]:
     request = destination.with_defaults(document)
     request.refuse(_REFUSED)
-    messages = _messages(request)
-    fields = chat.common_fields(request) | _tools(request) | chat.continuation_fields(messages)
+    fields = chat.continued(_messages(request)) | chat.common_fields(request, destination) | _tools(request)
     output = request.child("output_config")
     fields |= without_nulls({"stop": request.strings("stop_sequences"), "response_format": _format(request, output)})
     thinks = _set_thinking(fields, request.child("thinking"), output.get("effort", str), destination)
     plan = MessagesPlan(destination.name, bool(request.get("stream", bool)), shows_thinking=thinks)
-    return chat.encode(destination, fields, messages=messages), plan
+    return chat.encode(destination, fields), plan
 
 
 def _messages(request: JsonObject) -> list[Json]:
@@ -49,8 +48,6 @@ def _messages(request: JsonObject) -> list[Json]:
         else:
             _add_assistant(conversation, blocks)
     translated = conversation.finish()
-    if translated[-1:] == [{"role": "assistant", "content": ""}]:
-        translated.pop()  # an empty start of the answer
     if not any(message["content"] or "tool_calls" in message for message in translated):
         raise request.invalid("messages", "must have some content")
     return translated
@@ -67,8 +64,9 @@ def _add_user(conversation: Conversation, blocks: list[JsonObject]) -> None:
     own: list[Json] = []
     for block in blocks:
         if block.need("type", str) == "tool_result":
-            failure = [text_part("The tool failed:")] if block.get("is_error", bool) else []
-            conversation.result(block.need("tool_use_id", str), failure + _content(block))
+            parts = [text_part("The tool failed:")] if block.get("is_error", bool) else []
+            parts += [part for each in block.result("content") for part in _parts(each)]
+            conversation.result(block.need("tool_use_id", str), parts)
         else:
             own += _parts(block)
     if own:
@@ -83,7 +81,7 @@ def _add_assistant(conversation: Conversation, blocks: list[JsonObject]) -> None
             case "thinking":
                 conversation.extend_reply("reasoning_content", block.need("thinking", str))
             case "tool_use":
-                arguments = dump(block.get("input", dict) or {}).decode()
+                arguments = as_text(block.get("input", dict) or {})
                 conversation.call(block.need("id", str), block.need("name", str), arguments)
 
 
@@ -132,14 +130,14 @@ def _tools(request: JsonObject) -> Json:
         chat.function_tool(
             tool.need("name", str),
             tool.get("description", str),
-            tool.need("input_schema", dict),
+            tool.get("input_schema", dict),
             tool.get("strict", bool),
         )
         for tool in _offered(request)
         # The others are Anthropic's own, such as web search, and come with no schema to show the model.
         if tool.get("type", str) in (None, "custom") or "input_schema" in tool.fields
     ]
-    wanted = request.child("tool_choice")
+    wanted = request.typed("tool_choice")
     kind = wanted.word("type", (*_CHOICES, "tool"), default="auto")
     choice = _CHOICES.get(kind) or chat.named_choice(wanted.need("name", str))
     return chat.tool_fields(request, tools, choice, not wanted.get("disable_parallel_tool_use", bool))

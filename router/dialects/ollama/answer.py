@@ -2,8 +2,6 @@
 
 from datetime import UTC, datetime
 
-import orjson
-
 from router.dialects.chat_stream import Ending, Piece, Text, Thought, ToolCall
 from router.dialects.documents import Json, dump
 from router.dialects.errors import ollama_error
@@ -52,8 +50,8 @@ class OllamaWriter(LinesWriter):
             case Thought(text):
                 self._thoughts.append(text)
                 return [self._line(thinking=text)]
-            case ToolCall(call_id, name, arguments):
-                function = {"index": len(self._calls), "name": name, "arguments": orjson.loads(arguments)}
+            case ToolCall(call_id, name):
+                function = {"index": len(self._calls), "name": name, "arguments": piece.parsed()}
                 self._calls.append({"id": call_id, "function": function})
                 return [self._line(calls=self._calls[-1:])]
             case Ending():

@@ -23,7 +23,9 @@ class EmbedPlan(AnswerPlan):
 
 def translate(document: Json, destination: Destination, is_old_form: bool) -> tuple[bytes, EmbedPlan]:
     request = JsonObject(document)
-    texts = [request.get("prompt", str) or ""] if is_old_form else request.strings("input") or [""]
+    name = "prompt" if is_old_form else "input"
+    given = [request.get(name, str)] if is_old_form else request.strings(name)
+    texts = given if given and request.fields.get(name) else []  # an empty string is no input, unless it is in a list
     fields = {
         "model": destination.name,
         "input": texts,
@@ -31,7 +33,7 @@ def translate(document: Json, destination: Destination, is_old_form: bool) -> tu
         "dimensions": request.integer("dimensions", 0) or None,
         "truncate": False if request.get("truncate", bool) is False else None,
     }
-    plan = EmbedPlan(destination.name, False, EMBEDDINGS_PATH, is_old_form, 0 if texts == [""] else len(texts))
+    plan = EmbedPlan(destination.name, False, EMBEDDINGS_PATH, is_old_form, len(texts))
     return dump(without_nulls(fields)), plan
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from router.dialects import chat_request as chat
 from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
-from router.dialects.documents import LARGEST_COUNT, Json, JsonObject, dump, without_nulls
+from router.dialects.documents import LARGEST_COUNT, Json, JsonObject, as_text, without_nulls
 
 COMPLETIONS_PATH = "/v1/completions"
 MOST_CALLS = 1000  # in one message, since each result is looked for among them
@@ -33,8 +33,8 @@ def translate_chat(document: Json, destination: Destination) -> tuple[bytes, Oll
         chat.function_tool(each.need("name", str), each.get("description", str), each.get("parameters", dict))
         for each in functions
     ]
-    fields |= chat.tool_fields(request, tools, "auto", parallel=True) | chat.continuation_fields(messages)
-    return chat.encode(destination, fields, messages=messages), plan
+    fields |= chat.tool_fields(request, tools, "auto", parallel=True) | chat.continued(messages)
+    return chat.encode(destination, fields), plan
 
 
 def translate_generate(document: Json, destination: Destination) -> tuple[bytes, OllamaPlan]:
@@ -76,7 +76,7 @@ def _messages(request: JsonObject) -> list[Json]:
             for index, call in enumerate(calls):
                 function = call.child("function")
                 call_id, name = call.get("id", str) or f"c{number:05}{index:03}", function.need("name", str)
-                conversation.call(call_id, name, dump(function.get("arguments", dict) or {}).decode())
+                conversation.call(call_id, name, as_text(function.get("arguments", dict) or {}))
                 unanswered[call_id] = name
         elif role in ("user", "system"):
             conversation.say(role, parts)
@@ -103,7 +103,7 @@ def _fields(request: JsonObject, destination: Destination) -> Json:
     """Options that size Ollama's own runner, such as `num_ctx` and `num_gpu`, are ignored."""
     options = request.child("options")
     options.refuse({"mirostat": "Use `temperature`, `top_p`, `top_k` or `min_p`."})
-    fields = chat.common_fields(destination.with_defaults({})) | chat.common_fields(options)
+    fields = chat.common_fields(destination.with_defaults({}), destination) | chat.common_fields(options, destination)
     limit, window = options.integer("num_predict", -2), options.integer("repeat_last_n", -1)
     if fields.get("seed", 0) < 0:
         del fields["seed"]

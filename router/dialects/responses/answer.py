@@ -13,7 +13,7 @@ from router.dialects.writer import Stamp, Writer
 from router.errors import ApiError
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "compaction": "cmp", "function_call": "fc"}
-_UNSET: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+_UNSET: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled"}
 _UNSET |= dict.fromkeys(("error", "incomplete_details", "usage"))
 # For the calls that have events of their own: the field that those carry, and their name.
 _CALL_EVENTS = {
@@ -70,7 +70,17 @@ class ResponsesWriter(Writer):
     def whole(self) -> Json:
         head = {"id": self.id, "object": "response", "created_at": int(self._stamp.created_at)}
         echo: Json = orjson.loads(self._plan.settings_echo) | orjson.loads(self._plan.texts_echo)
-        return {**head, "model": self._plan.model, **_UNSET, **echo, **self._outcome, "output": list(self._items)}
+        texts = [item["content"][0]["text"] for item in self._items if item["type"] == "message"]
+        output = {"output": list(self._items), "output_text": "".join(texts)}
+        return {
+            **head,
+            "model": self._plan.model,
+            "store": self._plan.store,
+            **_UNSET,
+            **echo,
+            **self._outcome,
+            **output,
+        }
 
     def reply(self) -> bytes:
         """The answer as a chat message, for a later request to carry on from."""

@@ -51,7 +51,7 @@ def item_content(conversation: bytes) -> str:
 
 def restore(item: JsonObject) -> list[Json]:
     content = item.need("encrypted_content", str)
-    problem = item.invalid("encrypted_content", "was not made by this version of mlx-swap. Send the conversation")
+    problem = item.invalid("encrypted_content", "was not made by mlx-swap. Send the conversation")
     try:
         messages = orjson.loads(base64.b64decode(content.removeprefix(_PREFIX)))
     except ValueError:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from router.dialects import chat_request as chat
 from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
-from router.dialects.documents import Json, JsonObject, dump, without_nulls
+from router.dialects.documents import Json, JsonObject, as_text, dump, without_nulls
 from router.dialects.responses import compaction, tools
 
 # A response repeats parts of its request, which the router must hold meanwhile.
@@ -44,10 +44,9 @@ def translate(document: Json, destination: Destination) -> tuple[bytes, Response
     tool_fields, offered = tools.read_tools(request)
     own = {
         "max_tokens": request.integer("max_output_tokens", 1),
-        "reasoning_effort": request.child("reasoning").get("effort", str),
         "response_format": _format(request.child("text").child("format")),
     }
-    fields = chat.common_fields(request) | tool_fields | without_nulls(own)
+    fields = chat.common_fields(request, destination) | tool_fields | without_nulls(own)
     instructions = request.get("instructions", str)
     opening = [{"role": "system", "content": instructions}] if instructions else []
     body = chat.encode(destination, fields, messages=opening + messages)
@@ -76,19 +75,16 @@ def _messages(request: JsonObject) -> tuple[list[Json], bool]:
             conversation, is_compacted = Conversation(compaction.restore(item)), True
         else:
             _add_item(conversation, item)
-    if not (messages := conversation.finish()):
+    messages = conversation.finish()
+    if not (messages or request.get("instructions", str) or request.get("previous_response_id", str)):
         raise request.invalid("input", "must be a string, or a list with at least one message")
-    return messages, is_compacted
+    return messages or [{"role": "user", "content": ""}], is_compacted  # many templates demand a user's turn
 
 
 def _add_item(conversation: Conversation, item: JsonObject) -> None:
     kind = item.get("type", str) or "message"
     if kind == "message":
-        role = item.word("role", ("user", "assistant", "system", "developer"))
-        if item.fields.get("content") is None:
-            raise item.invalid("content", "is missing")
-        parts = [_part(part, takes_images=role == "user") for part in item.parts("content")]
-        conversation.say("system" if role == "developer" else role, parts)
+        _add_message(conversation, item)
     elif kind == "reasoning":
         thoughts = item.children("content") or item.children("summary")
         if text := "\n".join(thought.need("text", str) for thought in thoughts):
@@ -102,11 +98,26 @@ def _add_item(conversation: Conversation, item: JsonObject) -> None:
         raise item.unsupported("type", _SEND_IT_ALL)
 
 
+def _add_message(conversation: Conversation, item: JsonObject) -> None:
+    """Programs that were written for chat completions also put its calls and results here."""
+    role, calls = item.word("role", ("user", "assistant", "system", "developer", "tool")), item.children("tool_calls")
+    if item.fields.get("content") is None and not calls:
+        raise item.invalid("content", "is missing")
+    parts = [_part(part, takes_images=role in ("user", "tool")) for part in item.parts("content")]
+    if role == "tool":
+        conversation.result(item.need("tool_call_id", str), parts)
+    else:
+        conversation.say("system" if role == "developer" else role, parts)
+    for call in calls:
+        function = call.child("function")
+        arguments = as_text(function.fields.get("arguments") or {})
+        conversation.call(call.need("id", str), function.need("name", str), arguments)
+
+
 def _result(item: JsonObject, kind: str) -> list[Json]:
-    if kind == "shell_call_output":
-        return [text_part(dump(item.need("output", list)).decode())]
-    status = [text_part(item.need("status", str))] if kind == "apply_patch_call_output" else []
-    return status + [_part(part, takes_images=True) for part in item.parts("output")]
+    status = item.get("status", str) if kind == "apply_patch_call_output" else None
+    parts = [_part(part, takes_images=True) for part in item.result("output")]
+    return [text_part(status), *parts] if status else parts
 
 
 def _part(part: JsonObject, takes_images: bool) -> Json:
@@ -127,7 +138,8 @@ def _format(wanted: JsonObject) -> Json | None:
         case "json_object":
             return {"type": "json_object"}
         case "json_schema":
-            return chat.schema_format(wanted.need("schema", dict), wanted.get("name", str))
+            holder = wanted.child("json_schema") if wanted.get("json_schema", dict) else wanted  # as chat nests it
+            return chat.schema_format(holder.need("schema", dict), holder.get("name", str))
     return None
 
 

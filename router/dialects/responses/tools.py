@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import orjson
-
 from router.dialects import chat_request as chat
 from router.dialects.chat_stream import ToolCall
-from router.dialects.documents import Json, JsonObject, dump, without_nulls
+from router.dialects.documents import Json, JsonObject, as_text, without_nulls
 
 CALL_TYPES = ("function_call", "custom_tool_call", "shell_call", "apply_patch_call")
 RESULT_TYPES = tuple(f"{name}_output" for name in CALL_TYPES)
@@ -101,14 +99,14 @@ def past_call(item: JsonObject) -> ToolCall:
     kind = item.need("type", str).removesuffix("_call")
     match kind:
         case "function":
-            arguments = item.need("arguments", str)
+            arguments = item.fields.get("arguments") or {}
         case "custom_tool":
-            arguments = dump({"input": item.need("input", str)}).decode()
+            arguments = {"input": item.need("input", str)}
         case "shell":
-            arguments = dump(without_nulls(item.need("action", dict))).decode()
-        case _:
-            arguments = dump(item.need("operation", dict)).decode()
-    return ToolCall(item.need("call_id", str), _name_in(item, kind), arguments)
+            arguments = without_nulls(item.need("action", dict))
+        case _:  # release 36e81e9 gave a `patch` instead
+            arguments = item.get("operation", dict) or {"diff": item.need("patch", str)}
+    return ToolCall(item.need("call_id", str), _name_in(item, kind), as_text(arguments))
 
 
 def call_item(call: ToolCall, offered: dict[str, OfferedTool]) -> Json:
@@ -119,7 +117,7 @@ def call_item(call: ToolCall, offered: dict[str, OfferedTool]) -> Json:
     """
     tool = offered.get(call.name) or OfferedTool("function", call.name)
     named = without_nulls({"call_id": call.id, "name": tool.name, "namespace": tool.namespace})
-    match tool.type, orjson.loads(call.arguments):
+    match tool.type, call.parsed():
         case "custom", {"input": str(text)}:
             return {"type": "custom_tool_call", **named, "input": text}
         case "custom", arguments if len(arguments) == 1 and isinstance(text := next(iter(arguments.values())), str):
