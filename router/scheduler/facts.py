@@ -114,7 +114,8 @@ class Facts:
     def _wants(self, event: events.Wants) -> None:
         if worker := self._worker(event.worker):
             growth = worker.growth = worker.growth or Growth(worker.allowed_bytes or worker.charged_bytes)
-            growth.wanted_bytes, growth.waiting, growth.leases = event.size_bytes, event.waiting, len(worker.leases)
+            growth.wanted_bytes, growth.waiting = event.size_bytes, event.waiting
+            growth.leases = max(1, len(worker.leases))  # a socket's lease may be taken just after its worker has asked
             self._hold(worker, min(event.size_bytes, worker.charged_bytes))
 
     def _rests(self, event: events.Rests) -> None:

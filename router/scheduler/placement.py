@@ -33,11 +33,11 @@ class Placement:
         overgrown = plan.soon.size_bytes < 0
         if overgrown:
             self._shed_excess()
-        for waiter in sorted(growers + table.line.front(LOOKAHEAD), key=_walking_order):
+        front = table.line.front(LOOKAHEAD)
+        for waiter in sorted(growers + front, key=_walking_order) if growers else front:
             if waiter.purpose is Purpose.GROWTH:
                 growth.place(table, plan, waiter)
-            # With every place spoken for there is nothing to plan, unless pins hold them all: then it is refused.
-            elif plan.soon.slots + len(plan.unclaimed) >= 1 or len(table.pins) >= table.limits.max_resident:
+            elif not self._is_shut_out(waiter):
                 self._place_load(waiter)
         guess = None if growers or self._pressure.active else self._prefetch.waiter()
         if guess:
@@ -47,6 +47,14 @@ class Placement:
         self._call_off_drains(plan.claimed.union(plan.resting) if is_contended else plan.claimed)
         spare_waits = self._spares.balance(plan, self._promised_spares, self._prefetch.likeliest())
         return is_contended or spare_waits or (guess is not None and table.limits.prefetch == "swap")
+
+    def _is_shut_out(self, waiter: Waiter) -> bool:
+        """Whether every place is held by a worker that it can't evict. In a long line, that goes for nearly all."""
+        table, plan = self._table, self.plan
+        # A preload is to be dropped then, and a load refused if pins hold every place.
+        if plan.soon.slots >= 1 or waiter.purpose is Purpose.PRELOAD or len(table.pins) >= table.limits.max_resident:
+            return False
+        return not (plan.unclaimed and plan.candidates(waiter))
 
     def _call_off_drains(self, needed: set[Row]) -> None:
         for row, worker in self._table.workers():

@@ -52,7 +52,6 @@ class Plan:
             self._take_back_growth_of_pins(waiter, need, candidates)
             return False
         waiter.blockers = tuple(chosen)
-        cause = cause_for(waiter, Reason.CAPACITY if need.slots > 0 else Reason.BUDGET)
         if not self._is_time_to_drain(waiter, chosen):
             # Workers that are busy with lower work need not be waited for, so see whether those would do.
             lower = [row for row in candidates if victims.outranks(waiter, row) or victims.is_idle(row)]
@@ -61,6 +60,7 @@ class Plan:
                 if waiter.row.checked_at < waiter.since:
                     checks.ensure(table, waiter)  # now, so that a victim can be taken the moment that it is idle
                 return False
+        cause = cause_for(waiter, Reason.CAPACITY if need.slots > 0 else Reason.BUDGET)
         chosen = self._avoid_slow(waiter, chosen, need, cause)
         return chosen is not None and self.evict(waiter, chosen, cause)
 

@@ -50,3 +50,4 @@ class Priority(IntEnum):
 
 
 PRIORITIES = {priority.name.lower(): priority for priority in Priority}
+ABOVE = {priority: [other for other in Priority if other < priority] for priority in Priority}

@@ -1,12 +1,13 @@
 """Which workers a waiter may evict, and which of those go."""
 
+import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 from router.scheduler.policies import POLICIES
 from router.scheduler.policies.base import Candidate, Need, take_in_order
-from router.scheduler.records import Purpose, Row, Waiter
-from router.scheduler.states import PRIORITIES, Priority, State
+from router.scheduler.records import Purpose, Row, Waiter, WorkerRecord
+from router.scheduler.states import ABOVE, PRIORITIES, Priority, State
 from router.scheduler.table import Table
 
 # Low work leaves a model alone for this long after higher work used it, which covers a pause in a conversation.
@@ -48,38 +49,35 @@ def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
     """The one test that every drain and stop for a waiter has to pass."""
     worker = victim.worker
     assert worker
-    if victim is waiter.row or waiter.purpose is Purpose.PRELOAD:
-        return False
-    if waiter.purpose is Purpose.PREFETCH and not (table.limits.prefetch == "swap" and _is_unwanted(victim)):
-        return False
-    if waiter.purpose is Purpose.GROWTH and not _may_drain_others(waiter) and not _is_unwanted(victim):
+    if victim is waiter.row or not _purpose_allows(table, waiter, victim):
         return False
     if worker.is_leaving_for_good:
         return True
     # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
     if worker.growth and (rival := worker.growth.waiter) and rival.order < waiter.order and worker.is_held_up:
         return False
-    higher = (priority for priority in PRIORITIES.values() if priority < waiter.priority)
-    return all(_has_outwaited(table, waiter, victim, priority) for priority in higher)
+    return _has_outwaited_higher_work(table, waiter, victim, worker)
 
 
-def _is_unwanted(row: Row) -> bool:
-    return is_idle(row) and not row.queue
+def _purpose_allows(table: Table, waiter: Waiter, victim: Row) -> bool:
+    if waiter.purpose is Purpose.LOAD:
+        return True
+    is_unwanted = is_idle(victim) and not victim.queue
+    if waiter.purpose is Purpose.GROWTH:
+        grower = waiter.row.worker
+        return is_unwanted or (grower is not None and grower.is_held_up and not grower.is_leaving_for_good)
+    return waiter.purpose is Purpose.PREFETCH and table.limits.prefetch == "swap" and is_unwanted
 
 
-def _may_drain_others(grower: Waiter) -> bool:
-    worker = grower.row.worker
-    return worker is not None and worker.is_held_up and not worker.is_leaving_for_good
-
-
-def _has_outwaited(table: Table, waiter: Waiter, victim: Row, higher: Priority) -> bool:
+def _has_outwaited_higher_work(table: Table, waiter: Waiter, victim: Row, worker: WorkerRecord) -> bool:
     """Higher work keeps its model until the waiter's standing has risen to match it."""
-    assert victim.worker
-    matches_at = waiter.since + (waiter.priority - higher) * waiter.row.ageing_step_seconds
-    if victim.has_work(higher):
-        return table.is_plan_due(matches_at)
-    if waiter.priority is Priority.LOW:
-        return table.is_plan_due(min(matches_at, victim.worker.last_ended_at[higher] + JUST_USED_SECONDS))
+    for higher in ABOVE[waiter.priority]:
+        matches_at = waiter.since + (waiter.priority - higher) * waiter.row.ageing_step_seconds
+        if not victim.has_work(higher):
+            was_just_used_until = worker.last_ended_at[higher] + JUST_USED_SECONDS
+            matches_at = min(matches_at, was_just_used_until) if waiter.priority is Priority.LOW else -math.inf
+        if not table.is_plan_due(matches_at):
+            return False
     return True
 
 

@@ -262,3 +262,13 @@ def test_requests_that_were_handed_back_are_not_refused_for_a_full_queue():
     world.ask("b")
     world.wait(2)
     assert set(world.hand_back("a")) <= world.waiting.keys()
+
+
+def test_a_want_that_comes_just_before_its_lease_drains_a_busy_neighbour_all_the_same():
+    world = budget(4, "a", "b")
+    world.use("a")
+    world.run("b")
+    world.want("a", 3, waiting=1)
+    world.ask("a", uncapped=True)
+    world.wait(2)
+    assert world.state("b") == "draining"
