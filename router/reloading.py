@@ -1,8 +1,11 @@
 """Putting a changed registry in force, or leaving the running one alone."""
 
 import asyncio
+import contextlib
 import dataclasses
+import gc
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,27 +75,20 @@ class Reloader:
 
     async def _reload(self) -> Changes:
         async with self._lock:
-            old = self._pool.registry.config
             try:
-                new, needs_restart = await asyncio.to_thread(self._read, old)
-                await self._pool.apply(new)
+                with _without_full_collections():
+                    new, changes = await asyncio.to_thread(self._read, self._pool.config)
+                    await self._pool.apply(new)
             except ConfigError as error:
                 self.error = str(error) if self._sources.path else None
                 message = f"the registry was not reloaded, and the running one stays in force: {error}"
                 self._pool.journal.record(Happening(What.RELOAD_FAILED, message))
                 raise
-            self.error, self.needs_restart = None, needs_restart
-            before, after = old.models, new.models
-            changes = Changes(
-                added=[name for name in after if name not in before],
-                removed=[name for name in before if name not in after],
-                restarted=[name for name in after if name in before and after[name].revision != before[name].revision],
-                needs_restart=needs_restart,
-            )
+            self.error, self.needs_restart = None, changes.needs_restart
             self._pool.journal.record(Happening(What.RELOADED, f"reloaded the registry: {changes}"))
             return changes
 
-    def _read(self, old: Config) -> tuple[Config, list[str]]:
+    def _read(self, old: Config) -> tuple[Config, Changes]:
         if self._sources.path is None:
             raise ConfigError("The router was started without a registry file. Start it with --config FILE.")
         self._read_stamp = stamp(self._sources.path)
@@ -103,7 +99,24 @@ class Reloader:
         if changed:
             # Checked again with the address in use, or dropping `host` and the keys together would open the router.
             new = load(dataclasses.replace(self._sources, flags={**self._sources.flags, **kept}))
-        return new, changed
+        before, after = old.models, new.models
+        return new, Changes(
+            added=[name for name in after if name not in before],
+            removed=[name for name in before if name not in after],
+            restarted=[name for name in after if name in before and after[name].revision != before[name].revision],
+            needs_restart=changed,
+        )
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """A full collection stops every thread, and one in the middle of a large registry's reading takes longest."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def stamp(path: Path | None) -> object:
