@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from router.scheduler import commands, events
 from workers.contract import protocol
 from workers.contract.kinds import KINDS
 
+Target = tuple[str, str | None]  # a kind and an architecture to import for
+
 _ENVIRONMENT = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
@@ -42,6 +45,7 @@ class BuiltinWorker(Worker):
         self._has_store = False
         self.is_lean = False  # as a spare, it has room for one model's imports only
         self.warming_since: float | None = None
+        self._imports: set[Target] = set()
 
     @property
     def warmed(self) -> bool:
@@ -57,9 +61,14 @@ class BuiltinWorker(Worker):
             command, passed = [*PYTHON_MODULE, "workers", str(theirs.fileno())], [theirs.fileno()]
             self.process = Process(self.around.launcher, self.owner, command, env, cwd, self.take_lines, passed)
 
-    def warm(self, targets: list[tuple[str, str | None]]) -> None:
-        self.warming_since = self.clock.now()
-        self._send("warm", targets=targets)
+    def has_imported(self, targets: list[Target]) -> bool:
+        return self.warmed and self._imports.issuperset(targets)
+
+    def warm(self, targets: list[Target]) -> None:
+        if not self.has_imported(targets):
+            self._imports.update(targets)
+            self.warming_since = self.clock.now()
+            self._send("warm", targets=targets)
 
     async def launch(self, plan: LoadPlan) -> None:
         if self.process:
@@ -120,7 +129,7 @@ class BuiltinWorker(Worker):
             self._channel.close()
         await super().close()
         if self._folder:  # a killed worker leaves its uploads there
-            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+            await self.around.launcher.in_own_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
 
     def _send(self, op: str, **fields: Any) -> None:
         if self._channel:

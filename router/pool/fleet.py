@@ -15,7 +15,7 @@ from router.models import in_use
 from router.models.locate import Unusable
 from router.models.plan import LoadPlan
 from router.models.registry import Registry
-from router.pool.builtin import BuiltinWorker
+from router.pool.builtin import BuiltinWorker, Target
 from router.pool.command import CommandWorker
 from router.pool.epitaph import epitaph
 from router.pool.store import SaveTotals
@@ -77,7 +77,7 @@ class Fleet:
             worker.wired_baseline = Baseline(self.system.wired_bytes, self.measured_bytes())
         what = What.PREFETCHING if command.prefetch else What.LOADING
         size = f"expecting {format_size(plan.expected_bytes)}" if plan.expected_bytes else "of unknown size"
-        self._journal.record(Happening(what, f"{what} {name}, {size}", name))
+        self._journal.record(Happening(what, f"{what} {name}, {size}{self._describe_start(worker)}", name))
         worker.tasks.append(tasks.spawn(self._start(worker, plan)))
 
     def stop(self, command: commands.Stop) -> None:
@@ -101,7 +101,7 @@ class Fleet:
     async def measure(self) -> memory.SystemMemory | None:
         """Update every worker's size. Returns the system's reading, if the scheduler can go by it."""
         before, began = set(self.workers), self._clock.now()
-        sizes, system = await asyncio.to_thread(self._read_memory)
+        sizes, system = await self._around.launcher.in_own_thread(self._read_memory)
         self.system = system
         for worker in self.workers.values():
             if worker.id in before and not worker.ended.is_set() and worker.rested_at < began:
@@ -110,12 +110,25 @@ class Fleet:
         # A reading taken while a worker exited may still count it, and would blame other programs for its memory.
         return system if system.is_fresh and before <= self.workers.keys() else None
 
-    def _imports_of(self, model: str) -> list[tuple[str, str | None]]:
+    def _imports_of(self, model: str) -> list[Target]:
         files = self._registry.located.get(model)
         return [(files.kind, files.architecture)] if files and files.kind else []
 
+    def _describe_start(self, worker: Worker) -> str:
+        """Imports take longer than most loads, so the log says whether they were done."""
+        if not isinstance(worker, BuiltinWorker):
+            return ""
+        if worker.process is None:
+            return ", with no spare"
+        is_warm = worker.has_imported(self._imports_of(worker.name))
+        return ", in a warm spare" if is_warm else ", in a spare with imports left to do"
+
     def _learn_peak(self, worker: Worker) -> None:
-        if worker.plan and worker.run and not worker.asks_for_memory and worker.measured_bytes > worker.run.peak_bytes:
+        if worker.plan is None:
+            return
+        if worker.ready_at is None:
+            worker.load_peak_bytes = max(worker.load_peak_bytes, worker.measured_bytes)
+        elif worker.run and not worker.asks_for_memory and worker.measured_bytes > worker.run.peak_bytes:
             worker.run.peak_bytes = worker.measured_bytes
             self._learned.record(worker.plan.fingerprint, worker.name, worker.run)
 
@@ -149,7 +162,7 @@ class Fleet:
 
     async def _announce_ready(self, worker: Worker, plan: LoadPlan) -> None:
         assert worker.process
-        name, peak_bytes, system = worker.name, worker.measured_bytes, None
+        name, system = worker.name, None
         with tasks.logging_errors(f"measuring {name}"):
             system = await self.measure()
         worker.ready_at = self._clock.now()
@@ -163,7 +176,7 @@ class Fleet:
         self._journal.record(Happening(What.LOADED, message, name, size_bytes=size, seconds=seconds))
         with tasks.logging_errors(f"noting the size of {name}"):
             if size:
-                worker.run = Run(ready_bytes=size, peak_bytes=max(size, peak_bytes), load_seconds=seconds)
+                worker.run = Run(ready_bytes=size, peak_bytes=max(size, worker.load_peak_bytes), load_seconds=seconds)
                 self._learned.record(plan.fingerprint, name, worker.run)
                 self._registry.publish(name)
             self._dispatch(events.Sampled(self.measured_bytes(), system))

@@ -24,7 +24,7 @@ async def running(pool: Pool) -> AsyncIterator[Pool]:
     monitor, chores = Monitor(pool), []
     try:
         await pool.apply(pool.config)
-        chores = [tasks.spawn(monitor.run()), tasks.spawn(_tend_store(pool))]
+        chores = [tasks.spawn(each) for each in (monitor.run(), monitor.keep_saving(), _tend_store(pool))]
         yield pool
     finally:
         pool.shut_down(0)
@@ -39,7 +39,6 @@ async def running(pool: Pool) -> AsyncIterator[Pool]:
 
 
 async def _tend_store(pool: Pool) -> None:
-    """Apart from the other chores, which a slow disk must not hold up."""
     await pool.store.sweep()
     while True:
         await pool.store.tidy()
@@ -58,12 +57,18 @@ class Monitor:
             "replacing the guard": self._keep_guarded,
             "measuring the workers": self._measure,
             "keeping the machine awake": self._keep_awake,
-            "saving what was learned": self._save,
         }
         while True:
             for step, chore in chores.items():
                 with tasks.logging_errors(step):
                     await chore()
+            await asyncio.sleep(INTERVAL_SECONDS)
+
+    async def keep_saving(self) -> None:
+        """What waits for a disk runs apart from the other chores, which a slow disk must not hold up."""
+        while True:
+            with tasks.logging_errors("saving what was learned"):
+                await self._save()
             await asyncio.sleep(INTERVAL_SECONDS)
 
     async def close(self) -> None:

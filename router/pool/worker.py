@@ -52,6 +52,7 @@ class Worker(ABC):
         self.draining_since: float | None = None
         self.progress_at = 0.0
         self.measured_bytes = 0
+        self.load_peak_bytes = 0
         self.rested_at = 0.0  # when it last said that it had shrunk, which outdates a reading under way
         self.run: Run | None = None
         self.wired_baseline: Baseline | None = None

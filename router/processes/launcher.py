@@ -12,13 +12,17 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from router.processes.guard import stop_all
 from router.processes.trees import Trees
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # -P keeps the working directory off the path, where a folder named `workers` or `router` would shadow ours.
 PYTHON_MODULE = (sys.executable, "-P", "-m")
@@ -35,8 +39,13 @@ class Launcher:
         self._watched: dict[int, tuple[str, float]] = {}
         self._folders: list[Path] = []
         self._ports: set[int] = set()
+        self._thread = ThreadPoolExecutor(1, "processes")
         self._guard = self._start_guard()
         self.remove_at_exit(self._folder)
+
+    async def in_own_thread(self, work: Callable[[], T]) -> T:
+        """For looking at processes. The loop's shared threads may all be stuck on a disk that has gone away."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def environment(self, owner: str, extra: Mapping[str, str]) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
@@ -90,7 +99,8 @@ class Launcher:
 
     async def close(self) -> None:
         """Stop whatever is left and delete the folders. The guard may be unable to, so this doesn't rely on it."""
-        await asyncio.to_thread(self._clean_up)
+        await self.in_own_thread(self._clean_up)
+        self._thread.shutdown()
 
     def _clean_up(self) -> None:
         stop_all(self.trees.token, self._watched.copy())

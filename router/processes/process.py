@@ -128,7 +128,7 @@ class Process:
 
     async def _living(self) -> list[Member]:
         try:
-            return (await asyncio.to_thread(self._launcher.trees.living)).get(self._owner, [])
+            return (await self._launcher.in_own_thread(self._launcher.trees.living)).get(self._owner, [])
         except RuntimeError:  # no thread can be started
             return list(filter(is_alive, [ProcessGroup(-self.pid)]))
 

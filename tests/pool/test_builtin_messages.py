@@ -167,3 +167,8 @@ async def test_where_a_full_spare_has_no_room_one_imports_for_the_likeliest_mode
     await pool.apply(pool.config)
     assert set(imports) == {("stt", "whisper")}
     assert await use(pool, "whisper") == spare["pid"]
+    assert [line.split(", ")[-1] for line in told(pool, "loading")] == [
+        "with no spare",
+        "expecting 30 MB",
+        "in a warm spare",
+    ]

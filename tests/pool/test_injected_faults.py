@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -34,7 +35,7 @@ READINGS = {
     "environ": (psutil.Process, "environ", SystemError("injected")),
     "system": (type(memory.meter()._meter()), "system", RuntimeError("injected")),
     "size": (type(memory.meter()._meter()), "process_bytes", SystemError("injected")),
-    "thread": (asyncio, "to_thread", RuntimeError("can't start new thread")),
+    "thread": (ThreadPoolExecutor, "submit", RuntimeError("can't start new thread")),
 }
 STOP_STEPS = {
     "stop": (Process, "stop", RuntimeError("injected")),
@@ -113,6 +114,19 @@ async def test_a_process_for_which_no_thread_can_be_started_is_not_left_running(
     assert [is_running(pid) for pid in pids] == [False]
 
 
+async def test_a_worker_is_loaded_and_stopped_while_every_shared_thread_is_stuck(start_pool):
+    pool, disk_is_back = await start_pool(models={"a": quick("a")}), threading.Event()
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    loop.run_in_executor(None, disk_is_back.wait)
+    try:
+        pid = await use(pool, "a")
+        await asyncio.wait_for(pool.unload("a", force=False), 30)
+    finally:
+        disk_is_back.set()
+    assert not is_running(pid)
+
+
 async def test_listeners_and_bookkeeping_that_fail_hold_up_no_swap(start_pool, monkeypatch):
     pool = await start_pool(max_resident_models=1, models={name: quick(name) for name in "ab"})
     pool.journal.listeners.append(raising(RuntimeError("injected")))
@@ -125,7 +139,8 @@ async def test_one_failing_chore_does_not_end_the_others(start_pool, monkeypatch
     pool = await start_pool(models={"a": quick("a")})
     monkeypatch.setattr(Launcher, "keep_guarded", raising(NO_DESCRIPTORS))
     await use(pool, "a")
-    await until(pool.learned.path.exists)
+    first = pool.fleet.system
+    await until(lambda: pool.fleet.system is not first)
 
 
 @pytest.mark.parametrize("change", ["program removed", "weights deleted", "weights cut", "config deleted"])
