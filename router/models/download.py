@@ -123,8 +123,9 @@ def _download(api: "HfApi", order: DownloadOrder, report: Callable[[int, int], N
             report(sum(done.values()), total_bytes)
 
     def fetch(name: str) -> None:
-        bar = _silent_bar(partial(advance, name))
-        resume.complete(api, repo_id, commit, name, bar)
+        moved_to = partial(advance, name)
+        resume.complete(api, repo_id, commit, name, moved_to)
+        bar = _silent_bar(moved_to)
         api.hf_hub_download(repo_id, name, revision=commit, tqdm_class=bar)  # by commit: a push can't mix two versions
         advance(name, sizes[name])
 

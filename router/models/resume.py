@@ -2,7 +2,7 @@
 
 The hub's client resumes only within one call. It writes each attempt to `blobs/HASH.RANDOM.incomplete`, deletes that
 after an error, and never looks at one that a killed process left. So a second name is linked to each such file, and
-the next download completes it with the client's own ranged request.
+the next download asks for the rest through the client's session.
 """
 
 import contextlib
@@ -10,9 +10,10 @@ import fcntl
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from router.models import hub
 
@@ -30,11 +31,9 @@ def keep_parts(repo_id: str) -> None:
             os.link(part, part.with_name(_hash_of(part) + _KEPT))
 
 
-def complete(api: "HfApi", repo_id: str, commit: str, name: str, bar: Any) -> None:
+def complete(api: "HfApi", repo_id: str, commit: str, name: str, moved_to: Callable[[int], None]) -> None:
     """Finish the file from its longest part, if it has one. The client then finds it in the cache."""
     from huggingface_hub import hf_hub_url
-    from huggingface_hub.file_download import http_get
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     if not _parts(repo_id):
         return
@@ -48,17 +47,40 @@ def complete(api: "HfApi", repo_id: str, commit: str, name: str, bar: Any) -> No
         if blob.exists() or not parts:
             return
         part = max(parts, key=os.path.getsize)
-        if (done_bytes := os.path.getsize(part)) < file.size:
-            with part.open("r+b") as rest:
-                rest.seek(done_bytes)
-                headers = build_hf_headers(token=api.token)
-                http_get(url, rest, resume_size=done_bytes, headers=headers, expected_size=file.size, tqdm_class=bar)
-        with part.open("rb") as whole:
-            is_right = hashlib.file_digest(whole, "sha256").hexdigest() == file.etag
-        if is_right:
+        _add_rest(api, url, part, file.size, moved_to)
+        if _sha256(part) == file.etag:
             part.replace(blob)
         for each in parts:
             each.unlink(missing_ok=True)
+
+
+def _add_rest(api: "HfApi", url: str, part: Path, size_bytes: int, moved_to: Callable[[int], None]) -> None:
+    """A broken connection is made again, for as long as each one brings something."""
+    from huggingface_hub import constants, get_session, get_token, hf_raise_for_status
+
+    token = api.token or get_token()
+    headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    while (start_bytes := os.path.getsize(part)) < size_bytes:
+        moved_to(start_bytes)
+        headers["Range"] = f"bytes={start_bytes}-"
+        request = get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        try:
+            with request as response, part.open("ab") as rest:
+                hf_raise_for_status(response)
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # a mirror may send only whole files
+                    return
+                for piece in response.iter_bytes():
+                    rest.write(piece)
+                    moved_to(rest.tell())
+            return
+        except Exception:
+            if os.path.getsize(part) == start_bytes:
+                raise
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remove_parts(repo_id: str) -> None:

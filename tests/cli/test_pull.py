@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from router.models.hub import cached_snapshot
-from tests.support.hub import PROCESSOR_FILES, fake_model, whisper_conversion
+from tests.support.hub import HELD_AT_BYTES, PROCESSOR_FILES, fake_model, whisper_conversion
 from tests.support.models import MINILM
 from tests.support.router import wait_for
 
@@ -104,24 +104,35 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_stalled_download(cli, hub, lis
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_spoilt", [False, True])
-def test_a_file_whose_transfer_failed_goes_on_where_it_stopped(cli, hub, is_spoilt):
+@pytest.mark.parametrize("trouble", [None, "spoilt part", "no ranges", "broken again"])
+def test_a_file_whose_transfer_failed_goes_on_where_it_stopped(cli, hub, trouble):
     files = fake_model(large=True)
     hub.publish("acme/one", files)
+    hub.gated["acme/one"] = "its-token"
+    env = hub.env | {"HF_TOKEN": "its-token"}
     hub.hold()
-    pulling = cli.start("pull", "acme/one", env=hub.env)
-    wait_for(lambda: any(part.stat().st_size >= 10 * 2**20 for part in hub.cache.rglob("*.kept.incomplete")))
+    pulling = cli.start("pull", "acme/one", env=env)
+    wait_for(lambda: any(part.stat().st_size >= 10 * 2**20 for part in hub.cache.glob("*/blobs/*.kept.incomplete")))
     hub.broken.add("model.safetensors")
     hub.drop()
     assert pulling.wait(60) == 1
     [part] = hub.cache.rglob("*.incomplete")
-    if is_spoilt:
-        part.write_bytes(bytes(part.stat().st_size))
-
     hub.broken.clear()
     hub.requests.clear()
-    cli("pull", "acme/one", env=hub.env)
-    assert hub.resumed_at == [10 * 2**20] and hub.transfers() == ["model.safetensors"] * (1 + is_spoilt)
+    hub.sends_ranges = trouble != "no ranges"
+    if trouble == "spoilt part":
+        part.write_bytes(bytes(part.stat().st_size))
+    if trouble == "broken again":
+        os.truncate(part, 1000)  # so that the rest is long enough to be held
+        hub.hold()
+
+    pulling = cli.start("pull", "acme/one", env=env)
+    if trouble == "broken again":
+        assert hub.holding.wait(60)
+        hub.drop()
+    assert pulling.wait(60) == 0
+    starts = {"no ranges": [], "broken again": [1000, 1000 + HELD_AT_BYTES]}.get(trouble, [10 * 2**20])
+    assert hub.resumed_at == starts and hub.transfers() == ["model.safetensors"] * (2 if trouble else 1)
     assert (cached_snapshot("acme/one") / "model.safetensors").read_bytes() == files["model.safetensors"]
     assert not list(hub.cache.rglob("*.incomplete"))
 

@@ -102,7 +102,7 @@ def test_a_download_ends_with_the_router_and_is_completed_later(router, hub, end
     router.start(env=hub.env, models={"big": {"model": "acme/big", "preload": True}}, spare_workers=0)
     assert hub.holding.wait(60)
     wait_for(lambda: len(list(hub.cache.glob("*/snapshots/*/*"))) == 3)
-    wait_for(lambda: any(part.stat().st_size == 10 * 2**20 for part in hub.cache.rglob("*.incomplete")))
+    wait_for(lambda: any(part.stat().st_size == 10 * 2**20 for part in hub.cache.glob("*/blobs/*.kept.incomplete")))
     tree = [each.pid for each in router.tree()]
     assert downloaders(router)
     router.process.send_signal(ending)

@@ -24,6 +24,7 @@ class Hub:
         self.gated = {}  # the token that opens each gated repo
         self.broken = set()  # names of files that can't be had
         self.lists_sizes = True
+        self.sends_ranges = True
         self.holding = threading.Event()
         self._flowing = threading.Event()
         self._flowing.set()
@@ -106,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         if file in hub.broken and self.command == "GET":
             return self._refuse(410, "Gone")
         data, headers = files[file][0], {"ETag": f'"{files[file][1]}"', "X-Repo-Commit": commit}
-        if asked := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
+        if hub.sends_ranges and (asked := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))):
             hub.resumed_at.append(start := int(asked[1]))
             return self._send(
                 206, data[start:], headers | {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
