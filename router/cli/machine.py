@@ -13,8 +13,9 @@ from router import memory
 from router.cli.terminal import size
 from router.config import Config
 from router.memory.learned import Learned, state_folder
-from router.models import backends, blas, hub
+from router.models import blas, hub
 from router.models.sizing import Sizing
+from workers.contract import backends
 from workers.contract.installing import install_step
 
 PROBE_SECONDS = 120

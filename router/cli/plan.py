@@ -20,7 +20,7 @@ class RegistryReport:
         prepared = prepare(config, Learned(state_folder()))
         self._models, self._names, self._located = prepared.models, prepared.names, prepared.located
         self._problems, self._profiles = prepared.problems, prepared.profiles
-        self._budget_bytes = prepared.sizing.budget_bytes
+        self._budget_bytes, self._warnings = prepared.sizing.budget_bytes, prepared.warnings
 
     def settings(self) -> Iterator[tuple[str, str]]:
         settings = self.config.settings
@@ -75,6 +75,7 @@ class RegistryReport:
             elif profile.least_bytes > room:
                 limit = f"the pins leave {size(room, 'nothing')}" if pins else f"the budget is {size(room)}"
                 yield f"{name} can never be loaded: it needs {size(profile.least_bytes)}, and {limit}"
+        yield from self._warnings
 
     def _kind(self, model: Model) -> str:
         files = self._located.get(model.name)

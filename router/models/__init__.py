@@ -7,7 +7,7 @@
     prepared                  what a new configuration needs before it is put in force
     locate                    all that a model's files tell without starting it, from these:
       hub, weights, gguf        the hub's cache and the weight files
-      detect, backends          its kind, and whether an installed backend has its architecture
+      detect                    its kind
       builtin, command          why a load would surely fail
       details                   what clients are told about it
     in_use                    keeps `rm` from the files of a loaded model

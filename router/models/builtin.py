@@ -8,8 +8,8 @@ from typing import Any
 
 from router.config import Model
 from router.config.resolved import absolute
-from router.models import backends, blas, hub, weights
-from workers.contract import speech, vectors
+from router.models import blas, hub, weights
+from workers.contract import backends, speech, vectors
 from workers.contract.options import FOLDER_OPTIONS, OPTIONS
 
 _TEXT_KINDS = ("chat", "vlm", "embedding", "rerank")
@@ -41,6 +41,13 @@ def to_fetch(checkpoint: Checkpoint, kind: str | None) -> speech.Processor | Non
     processor = speech.missing_processor(kind, checkpoint.folder, checkpoint.config, checkpoint.name)
     folder = hub.snapshot(processor.repo_id) if processor else None
     return None if processor and folder and all((folder / name).is_file() for name in processor.files) else processor
+
+
+def warnings(model: Model, checkpoint: Checkpoint, kind: str | None) -> tuple[str, ...]:
+    """What is amiss in its entry, though it will load."""
+    if kind is None or kind in _TEXT_KINDS:
+        return ()
+    return tuple(speech.warnings(kind, checkpoint.config, checkpoint.name, _own_options(model)))
 
 
 def why_not(model: Model, checkpoint: Checkpoint, kind: str) -> str | None:

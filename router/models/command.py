@@ -15,18 +15,8 @@ LLAMA_SERVER = "llama-server"
 
 # With one of these in a command, its paths are another machine's or folder's, or the program fetches the files itself.
 _ELSEWHERE = {"docker", "podman", "nerdctl", "container", "ssh", "kubectl", "chroot", "bwrap", "flatpak", "apptainer"}
-_ELSEWHERE |= {
-    "-C",
-    "--chdir",
-    "-hf",
-    "-hfr",
-    "--hf-repo",
-    "-mu",
-    "--model-url",
-    "--mmproj-url",
-    "-dr",
-    "--docker-repo",
-}
+_ELSEWHERE |= {"-C", "--chdir"}
+_ELSEWHERE |= {"-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "--mmproj-url", "-dr", "--docker-repo"}
 _MODEL_FLAGS = {"-m", "--model", "--model-path", "-md", "--model-draft", "--draft-model", "--mmproj", "--adapter-path"}
 # What follows these is a name, a script's text, or a file that the program writes.
 _OTHER_FLAGS = re.compile(r"-a|-\w*c|--.*(alias|name|out|output|save|cache|log|events|key).*")

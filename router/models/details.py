@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from router.models import backends, gguf, weights
+from router.models import gguf, weights
+from workers.contract import backends
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "n_ctx", "seq_length")
 _THINKING = re.compile(r"<think>|enable_thinking|reasoning_effort|reasoning_content|\[THINK\]")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from router.models import backends
+from workers.contract import backends
 from workers.contract.speech import SEPARATION_KEYS
 
 # Many speech models are built on a language model and declare themselves as one, so that only the name tells.
@@ -12,8 +12,9 @@ _NAMES = {
     "stt": frozenset({"asr", "stt"}),
     "tts": frozenset({"tts", "orpheus", "outetts", "soprano", "vyvotts", "maya1"}),
 }
-# Orpheus's many fine-tunes have other names, but keep the sound tokens that it adds to Llama's vocabulary.
-_ORPHEUS_VOCABULARIES = range(156_938, 156_961)
+# The many fine-tunes of Orpheus and VyvoTTS have other names, but keep the 28,672 sound tokens that those add to
+# Llama's and Qwen3's vocabularies, and may pad them.
+_SOUND_VOCABULARIES = {"llama": range(156_938, 157_057), "qwen3": range(180_351, 180_481)}
 
 
 def detect(folder: Path, config: dict[str, Any], name: str) -> str | None:
@@ -37,8 +38,9 @@ def detect(folder: Path, config: dict[str, Any], name: str) -> str | None:
         return audio[0]
     if "vision_config" in config and not (audio and not runs_as_chat):
         return "chat" if runs_as_chat and not backends.has_extra("vlm") else "vlm"
-    makes_sound = "acoustic_dim" in config or config.get("vocab_size") in _ORPHEUS_VOCABULARIES
-    if (is_language_model and words & _NAMES["tts"]) or (model_type == "llama" and makes_sound):
+    if config.get("vocab_size") in _SOUND_VOCABULARIES.get(model_type, ()):
+        return "tts"
+    if (is_language_model and words & _NAMES["tts"]) or (model_type == "llama" and "acoustic_dim" in config):
         return "tts"
     if (is_language_model and runs_as_chat) or (not audio and (is_language_model or runs_as_chat)):
         only_vlm_has_it = not runs_as_chat and model_type in backends.model_types("vlm")

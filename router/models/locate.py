@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from router.config import Model
-from router.models import backends, builtin, command, details, gguf, hub, llama_cpp, weights
+from router.models import builtin, command, details, gguf, hub, llama_cpp, weights
 from router.models.builtin import Checkpoint
 from router.models.details import Details
 from router.models.detect import detect
 from router.models.weights import Weights
+from workers.contract import backends
 from workers.contract.kinds import KINDS
 from workers.contract.speech import Processor, own_name
 
@@ -31,6 +32,7 @@ class Located:
     kind: str | None = None  # of its built-in worker
     other_kinds: tuple[str, ...] = ()  # where its files tell no kind: those that could run it, for a route to choose
     damage: str | None = None  # why its load would fail, though its kind and size can be told
+    warnings: tuple[str, ...] = ()  # what is amiss, though it will load
     details: Details = field(default_factory=Details)
     context_length: int | None = None  # in tokens
     capabilities: tuple[str, ...] = ()  # in Ollama's words
@@ -98,6 +100,7 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
         kind=kind,
         other_kinds=others,
         damage=builtin.why_not(model, checkpoint, kind) if kind else None if others else _why_no_kind(checkpoint),
+        warnings=builtin.warnings(model, checkpoint, kind),
         details=described,
         context_length=details.context_length(checkpoint.folder, config, kind, options),
         capabilities=details.capabilities(kind, described),
@@ -146,6 +149,9 @@ def _locate_command(model: Model) -> Located:
     given = command.value_of(model, "-c", "--ctx-size") or ""
     context_length = (int(given) if given.isdecimal() else 0) or header.number("context_length") or None
     described = details.describe_gguf(main, files)
+    # The format also holds image models, adapters and bare vocabularies.
+    if llama_cpp.is_served(model) and not (described.parameter_count and "tokenizer.ggml.model" in header.values):
+        return Located(weighed, damage=f"{main} is no language model: it lacks a tokenizer or weights")
     embeds = not {"--embedding", "--embeddings"}.isdisjoint(model.entry.command or ())
     ranks = not {"--rerank", "--reranking"}.isdisjoint(model.entry.command or ())
     kind = "rerank" if ranks else "embedding" if embeds else "vlm"

@@ -134,7 +134,8 @@ class Names:
             how = "With case ignored it" if name.casefold() in self._folded else "It"
             return f" {how} could be {' or '.join(map(repr, candidates[:_MOST_NAMED]))}."
         if cause := self._unusable.get(name.casefold()):
-            return f" One is on disk, but it can't be loaded: {cause}."
+            # No full stop, since the cause may end in a command to copy.
+            return f" One is on disk, but it can't be loaded: {cause}"
         if self.config.discover is None and len(name) <= LONGEST_NAME and discover.is_on_disk(name):
             return f" One is on disk, but is not served under that name. To allow it, {_HOW_TO_ALLOW}."
         if name.startswith(("/", "~", "./")) and "*" not in self.config.allow_unlisted:

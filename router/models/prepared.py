@@ -18,6 +18,7 @@ class Prepared:
     names: Names
     located: dict[str, Located]
     problems: dict[str, str]  # why a model can't be loaded
+    warnings: list[str]  # of models that load all the same
     sizing: Sizing
     profiles: dict[str, Profile]  # of all but `url` models
 
@@ -35,9 +36,11 @@ def prepare(config: Config, learned: Learned, known: Mapping[str, tuple[str, Loc
         if name in models and models[name].identity == identity
     }
     found = locate_all(model for name, model in models.items() if name not in located)
-    located |= {name: files for name, files in found.items() if isinstance(files, Located)}
+    fresh = {name: files for name, files in found.items() if isinstance(files, Located)}
+    located |= fresh
     sizing = Sizing(config, learned, located)
     sizing.check_pins()
     problems = {name: problem for name, files in found.items() if (problem := why_unusable(files))}
+    warnings = [f"{name}: {warning}" for name, files in fresh.items() for warning in files.warnings]
     profiles = {name: sizing.profile(model, located.get(name)) for name, model in models.items() if not model.entry.url}
-    return Prepared(models, Names(config, models.values()), located, problems, sizing, profiles)
+    return Prepared(models, Names(config, models.values()), located, problems, warnings, sizing, profiles)

@@ -1,6 +1,7 @@
 """The models in force: keeps names, files and sizes in step with the configuration, and the scheduler with them."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable
@@ -42,6 +43,8 @@ class Registry:
         changed = await asyncio.to_thread(new.changed_from, published)
         for name, problem in new.problems.items():
             log.warning("%s can't be loaded: %s", name, problem)
+        for warning in new.warnings:
+            log.warning("%s", warning)
         self._keep_unlisted(new.names, new.models)
         # The loop went on while the thread worked, so what was read or learned of a model meanwhile is the newer.
         newer = {name for name, profile in self._published.items() if profile is not published.get(name)}
@@ -66,12 +69,11 @@ class Registry:
             self._take_discovered()
 
     async def resolve(self, name: str) -> Target:
-        """Like `names.resolve`, but it looks on disk again before it raises ApiError."""
-        try:
-            return self.names.resolve(name)
-        except ApiError:
-            if self.config.discover is None:
-                raise
+        """Like `names.resolve`, but it looks on disk again before it refuses a name or takes it for one to download."""
+        with contextlib.suppress(ApiError):
+            target = self.names.resolve(name)
+            if target.model.folder or target.model.name in self.models:
+                return target
         await self.refresh()
         return self.names.resolve(name)
 

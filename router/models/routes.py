@@ -2,9 +2,10 @@
 
 from router.config import Model
 from router.errors import ApiError
-from router.models import backends, llama_cpp
+from router.models import llama_cpp
 from router.models.locate import Located
 from router.models.names import kinds_serving
+from workers.contract import backends
 from workers.contract.kinds import KINDS
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hub import fake_model, write_files
+from tests.support.hub import fake_model, whisper_conversion, write_files
 from tests.support.models import WHISPER, snapshot
 
 EXAMPLES = Path(__file__).parents[2] / "config"
@@ -97,6 +97,7 @@ def test_serve_reports_a_bad_registry_in_the_logs_format(cli, tmp_path):
 def test_it_warns_of_all_that_the_entries_and_the_files_show(check, tmp_path):
     for name in ("typo", "bare", "fine"):
         write_files(tmp_path / name, fake_model())
+    write_files(tmp_path / "ears", whisper_conversion())
     (tmp_path / "bare/config.json").unlink()
     text = f"""
         wyoming_port: 10300
@@ -107,7 +108,9 @@ def test_it_warns_of_all_that_the_entries_and_the_files_show(check, tmp_path):
           lora: {{model: ./fine, options: {{adapter_path: gone}}}}
           lost: {{command: [{PYTHON}, -m, gone.gguf, '${{PORT}}']}}
           fine: {{model: ./fine}}
+          ears: {{model: ./ears, options: {{beem: 5}}}}
         """
     causes = ["nothing to serve", "of kind chat", "option 'tmp'", "lacks config.json", "adapter_path", "gone.gguf"]
+    causes += ["ears: the option 'beem' has no effect"]
     warnings = check(text).stderr.splitlines()
     assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import gguf
+import numpy as np
 import pytest
 
 from router.config import Config
@@ -111,3 +113,18 @@ def test_a_gguf_model_says_what_to_install_or_correct(cause, home):
     assert "is not a gguf file" in cause(model="page.gguf") and "doesn't exist" in cause(model="m/gone.gguf")
     assert "Did you mean 'context_length'?" in cause(model="./m", options={"context": 5})
     assert "Install llama.cpp" in cause(model="./m", env={"PATH": str(home)})
+
+
+@pytest.mark.parametrize("is_vocabulary", [False, True])
+def test_a_gguf_file_of_an_image_model_or_a_bare_vocabulary_is_refused(cause, home, is_vocabulary):
+    writer = gguf.GGUFWriter(home / "other.gguf", "llama" if is_vocabulary else "flux")
+    if is_vocabulary:
+        writer.add_tokenizer_model("gpt2")
+    else:
+        writer.add_tensor("img_in.weight", np.zeros((32, 32), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert "is no language model" in cause(model="other.gguf")
+    assert cause(command=[sys.executable, "--model", "other.gguf"]) is None

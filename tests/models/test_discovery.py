@@ -75,7 +75,7 @@ async def test_every_whole_model_that_can_run_is_found_and_no_other(start, home)
     short = {"MINE:latest": "deep/er/mine", "acme/tiny-GGUF": "acme/tiny-GGUF/tiny-Q8", "two-q4": "studio/two/two-Q4"}
     assert {name: (await registry.resolve(name)).name for name in short} == short
     assert "could be 'studio/two/two-Q4' or 'studio/two/two-Q8'" in await refusal(registry, "two")
-    assert "is cut short" in await refusal(registry, "cut")
+    assert (await refusal(registry, "cut")).endswith("is cut short by 1 B. Delete the model and download it again")
 
 
 async def test_an_entry_comes_first_and_the_same_weights_keep_one_worker(start, home):
@@ -104,6 +104,14 @@ async def test_models_come_and_go_with_their_files_and_a_reload_drops_none(start
         await registry.relocate(model)
     await registry.refresh()
     assert not registry.profiles and not registry.models
+
+
+async def test_a_model_that_has_just_come_to_lm_studio_is_not_taken_for_one_to_download(start, home):
+    registry = await start(allow_unlisted=["*"])
+    await registry.refresh()
+    folder = write_files(home / ".lmstudio/models/studio/own", fake_model())
+    assert (await registry.resolve("studio/own")).model.folder == folder
+    assert (await registry.resolve("studio/absent")).model.folder is None
 
 
 async def test_a_reload_tells_the_scheduler_of_changes_and_keeps_what_was_read_meanwhile(start, home):

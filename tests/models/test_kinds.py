@@ -6,10 +6,10 @@ import pytest
 
 from router.config import Config
 from router.config.schema import Entry, Settings
-from router.models import backends
 from router.models.locate import locate
 from tests.support.hub import safetensors
 from tests.support.models import MINILM, RERANKER, SMOLLM, SMOLVLM, WHISPER, snapshot
+from workers.contract import backends
 
 
 def declares(model_type, architecture, **more):
@@ -62,6 +62,7 @@ def test_clients_are_told_a_real_models_length_abilities_and_make():
         ("whisper-large-v3-turbo", {"model_type": "whisper", "n_mels": 128}, "stt"),
         ("orpheus-3b-0.1-ft-4bit", LLAMA, "tts"),
         ("3b-de-ft-research_release", LLAMA | {"vocab_size": 156940}, "tts"),
+        ("narrator-ft", QWEN | {"vocab_size": 180352}, "tts"),
         ("Soprano-1.1-80M-bf16", QWEN, "tts"),
         ("Spark-TTS-0.5B-bf16", declares("qwen2", "Qwen2ForCausalLM"), "tts"),
         ("tada-1b", LLAMA | {"acoustic_dim": 512}, "tts"),
