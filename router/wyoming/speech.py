@@ -16,6 +16,7 @@ from router.multipart import encode_upload
 from router.proxy.caller import Caller
 from router.wyoming.hold import Hold
 from router.wyoming.offer import Offer, describe
+from workers.contract.languages import language_code
 
 ROUTES = {"stt": "/v1/audio/transcriptions", "tts": "/v1/audio/speech"}
 METRICS_ROUTE = "wyoming"
@@ -41,7 +42,7 @@ class Speech:
         name = self._target("stt").name
         fields = {"model": name, "response_format": "json"}
         if language:
-            fields["language"] = language.replace("_", "-").partition("-")[0].lower()
+            fields["language"] = language_code(language)
         answer = await self._post("stt", name, *encode_upload(fields, "speech.wav", wav))
         try:
             return str(json.loads(answer)["text"].strip())

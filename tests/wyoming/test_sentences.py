@@ -3,10 +3,18 @@ import random
 import pytest
 
 from router.dialects.wyoming.sentences import LONGEST_SENTENCE, Sentences
+from router.dialects.wyoming.session import LONGEST_TEXT
 
 TEXTS = [
     ["It is 21.5 degrees.", "Dr. Who is at the door!", "Shall I open it?"],
     ['She said "no."', "Then J. R. left, e.g. by bus.", "Done"],
+    [
+        "Heute ist der 3. Oktober, ca. 20 Grad.",
+        "Sra. García kommt am 24. Mai.",
+        "See Fig. 3, or don't.",
+        "Привет.",
+        "Пока",
+    ],
     ["今天天气很好。", "「要出门吗？」", "好"],  # noqa: RUF001
 ]
 
@@ -33,3 +41,9 @@ def test_text_with_no_stop_is_cut_to_the_limit_and_none_is_lost(word):
     parts = split([word * 3000])
     assert max(map(len, parts)) <= LONGEST_SENTENCE
     assert "".join(parts).replace(" ", "") == word.strip() * 3000
+
+
+@pytest.mark.timeout(10)  # a search that backtracks takes minutes, in which the router would answer nobody
+@pytest.mark.parametrize("mark", [".", "。", '."', " ", "\n"])
+def test_the_longest_text_of_nothing_but_marks_is_soon_found_to_say_nothing(mark):
+    assert split(["." + mark * (LONGEST_TEXT // len(mark) - 1)]) == []

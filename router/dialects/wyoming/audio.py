@@ -28,11 +28,15 @@ class Format:
                 raise BadEvent(f"Audio needs a `{name}` that is a whole number from {least} to {most}.")
         return cls(data["rate"], data["width"], data["channels"])
 
+    @property
+    def frame_bytes(self) -> int:
+        return self.width * self.channels
+
     def start(self) -> Event:
         return AudioStart(**asdict(self)).event()
 
     def chunks(self, samples: bytes) -> Iterator[Event]:
-        step = CHUNK_FRAMES * self.width * self.channels
+        step = CHUNK_FRAMES * self.frame_bytes
         for start in range(0, len(samples), step):
             yield AudioChunk(**asdict(self), audio=samples[start : start + step]).event()
 
@@ -49,8 +53,17 @@ def to_wav(form: Format, samples: bytes | bytearray) -> bytes:
 
 
 def from_wav(data: bytes) -> tuple[Format, bytes]:
-    """Raises ValueError for anything but WAV with integer samples."""
+    """Raises ValueError for anything but WAV with integer samples. Some servers send a file for each phrase."""
     file = io.BytesIO(data)
+    parts = [_read_file(file)]
+    while data.startswith(b"RIFF", file.tell()):
+        parts.append(_read_file(file))
+    if len({form for form, _ in parts}) > 1:
+        raise ValueError("its format changes midway")
+    return parts[0][0], b"".join(samples for _, samples in parts)
+
+
+def _read_file(file: io.BytesIO) -> tuple[Format, bytes]:
     try:
         with wave.open(file) as reader:
             form = Format(reader.getframerate(), reader.getsampwidth(), reader.getnchannels())

@@ -1,14 +1,8 @@
 """Finding whole sentences in text that arrives in fragments."""
 
-import re
+from workers.contract.sentences import has_words, sentence_ends
 
 LONGEST_SENTENCE = 1000
-
-# An end is certain only once the next sentence's first character has come: "3." may go on as "3.5", and "e.g. " as
-# "e.g. this". Chinese and Japanese have no space there.
-_END = re.compile(r"""[.!?…।؟]+["'”’»)\]*]*\s+(?=\S)|[。！？]+[」』”）]*(?=[^」』”）。！？])|\n""")  # noqa: RUF001
-# A title, an initial or a list's number ends in a full stop too.
-_NOT_AN_END = re.compile(r"(?:\b(?:Mrs?|Ms|Dr|Prof|St|Mt|vs|No|[^\W\d])|^\s*\d{1,2})\.\s+$")
 
 
 class Sentences:
@@ -17,13 +11,11 @@ class Sentences:
 
     def feed(self, fragment: str) -> list[str]:
         text, found, start = self._rest + fragment, [], 0
-        for end in _END.finditer(text):
-            sentence = text[max(start, end.start() - 10) : end.end()]
-            if end[0][0] == "\n" or not (_NOT_AN_END.search(sentence) or text[end.end()].islower()):
-                found.append(text[start : end.end()])
-                start = end.end()
+        for end in sentence_ends(text):
+            found += _within_limit(text[start:end])
+            start = end
         *whole, self._rest = _within_limit(text[start:])
-        return _spoken([*(part for sentence in found for part in _within_limit(sentence)), *whole])
+        return _spoken(found + whole)
 
     def finish(self) -> list[str]:
         rest, self._rest = self._rest, ""
@@ -40,5 +32,4 @@ def _within_limit(text: str) -> list[str]:
 
 
 def _spoken(sentences: list[str]) -> list[str]:
-    """A line such as "---" has nothing to say, and some models fail on it."""
-    return [sentence.strip() for sentence in sentences if any(map(str.isalnum, sentence))]
+    return [sentence.strip() for sentence in sentences if has_words(sentence)]

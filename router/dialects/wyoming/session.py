@@ -94,7 +94,8 @@ class Session:
         return []
 
     def _audio_stop(self, event: Event) -> list[Step]:
-        step = Hear(to_wav(self._format, self._samples) if self._format and self._samples else None, self._language)
+        form, samples = self._format, self._samples
+        step = Hear(to_wav(form, samples) if form and len(samples) >= form.frame_bytes else None, self._language)
         self._samples, self._language = bytearray(), None
         return [step]
 

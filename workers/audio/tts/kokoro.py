@@ -18,6 +18,7 @@ from workers.audio.room import Cost
 from workers.audio.runner import Runner
 from workers.audio.tts import passages, phonemes
 from workers.audio.tts.speaker import Script, Speaker
+from workers.contract.sentences import sentence_ends
 from workers.errors import WorkerError
 from workers.sound import Samples
 
@@ -114,8 +115,8 @@ class Kokoro(Speaker):
 
 def _sentences(text: str) -> Iterator[str]:
     start = 0
-    for end in passages.SENTENCE_END.finditer(text):
-        if end.end() - start >= MIN_PASSAGE_CHARACTERS or "\n" in end[0]:
-            yield text[start : end.end()].strip()
-            start = end.end()
+    for end in sentence_ends(text):
+        if end - start >= MIN_PASSAGE_CHARACTERS or "\n" in text[start:end]:
+            yield text[start:end].strip()
+            start = end
     yield text[start:].strip()

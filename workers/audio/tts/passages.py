@@ -5,15 +5,11 @@ import itertools
 import re
 import unicodedata
 
+from workers.contract.sentences import sentence_ends
+
 # Ordinary English is spoken at about this pace.
 CHARACTERS_PER_SECOND = 15
 
-_CLOSERS = "[\"'\u201d\u2019)\\]\u300d\u300f]*"
-# A full stop after an initial or a title, or before a small letter or a digit, doesn't end a sentence.
-SENTENCE_END = re.compile(
-    rf"\n\s*|(?<![A-Z])(?<!\b[A-Z][a-z])(?<!Mrs)(?<!Prof)\.{_CLOSERS}\s+(?![a-z0-9\s])"
-    rf"|[!?\u2026\u0964\u061f]{_CLOSERS}\s+(?![a-z\s])|[\u3002\uff01\uff1f]+{_CLOSERS}\s*"
-)
 _CLAUSE_END = re.compile(r"[,;:.!?\u060c]\s+|[\u2014\u3001\uff0c\uff1b\uff1a]\s*")
 _WORD_END = re.compile(r"\s+")
 # How models for dialogue mark who speaks: Dia and MOSS, VibeVoice, and Fish.
@@ -34,11 +30,12 @@ def cut(text: str, most: float) -> tuple[str, str]:
     limit = max(bisect.bisect_right(lengths, most), 1)
     if limit >= len(text):
         return text, ""
-    for boundary, earliest in ((SENTENCE_END, 1), (_CLAUSE_END, limit // 3), (_WORD_END, 1)):
-        # Two characters more, to see the space at the limit and whether a sentence starts after it.
-        ends = [match.end() for match in boundary.finditer(text[: limit + 2]) if earliest <= match.end() <= limit + 1]
-        if ends:
-            return text[: ends[-1]].rstrip(), text[ends[-1] :].lstrip()
+    # Two characters more, to see the space at the limit and whether a sentence starts after it.
+    head = text[: limit + 2]
+    clause_ends, word_ends = ([match.end() for match in each.finditer(head)] for each in (_CLAUSE_END, _WORD_END))
+    for ends, earliest in ((sentence_ends(head), 1), (clause_ends, limit // 3), (word_ends, 1)):
+        if end := max((end for end in ends if earliest <= end <= limit + 1), default=0):
+            return text[:end].rstrip(), text[end:].lstrip()
     return text[:limit], text[limit:]
 
 
