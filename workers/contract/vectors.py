@@ -14,6 +14,7 @@ ENCODERS = frozenset(
 SELF_POOLING = frozenset(
     {"siglip", "embedding_gemma2", "qwen3_vl_embedding", "llama_nemotron_vl_embedding", "granite_embedding_vision"}
     | {"mistral_contrastive", "lfm2_colbert", "colidefics3", "colqwen2_5", "gemma3_text", "gemma3_embedding"}
+    | {"modernvbertr2_granite_naflex_qformer"}
 )
 CLASSIFIERS = frozenset({"bert", "modernbert", "xlm_roberta"})
 ARCHITECTURES = {"embedding": ENCODERS | SELF_POOLING, "rerank": CLASSIFIERS | {"qwen3", "qwen3_vl"}}
@@ -45,6 +46,8 @@ def why_not(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
         return f"the {kind} worker can't run the architecture {name or 'unknown'!r}. It runs {known}."
     if kind == "rerank":
         return _why_no_classifier(config) if name in CLASSIFIERS else None
+    if name == "mpnet" and (config.get("quantization") or config.get("hidden_act", "gelu") != "gelu"):
+        return "MPNet runs only unquantized, and with the gelu activation."
     try:
         modules = [] if makes_own_vectors(folder, name) else declared_modules(folder)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

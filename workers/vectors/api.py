@@ -45,7 +45,7 @@ class EmbeddingRequest(JsonFields):
     input: Annotated[list[Given], Field(min_length=1, max_length=MAX_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
-    truncate: bool = True
+    truncate: Any = True  # only `false` counts: Cohere's and NVIDIA's clients send words here, such as "END"
 
 
 class RerankRequest(JsonFields):
@@ -84,7 +84,7 @@ class VectorApi:
             raise unsupported("token ids as `input`", "Send text. In LangChain, set check_embedding_ctx_length=False.")
         fields = EmbeddingRequest.read(body | {"input": [given]} if isinstance(given, str | dict) else body)
         items, lengths = await self._shortened([_input(each) for each in fields.input], request)
-        if not fields.truncate and (over := [at for at, size in enumerate(lengths) if size > model.max_tokens]):
+        if fields.truncate is False and (over := [at for at, size in enumerate(lengths) if size > model.max_tokens]):
             message = f"Input {over[0]} is longer than the {model.max_tokens} tokens that the model reads. Shorten it."
             raise WorkerError(message, "context_length_exceeded", fields={"context_length": model.max_tokens})
 

@@ -14,8 +14,6 @@ _FARTHEST = 128  # greater distances share the last bucket
 
 class MPNet:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        if config.get("quantization") or config.get("hidden_act", "gelu") != "gelu":
-            raise ValueError("MPNet runs only unquantized, and with the gelu activation.")
         self._config = config
         self._weights: dict[str, mx.array] = {}
         for file in folder.glob("*.safetensors"):
@@ -65,7 +63,6 @@ def _buckets(length: int, count: int) -> Any:
     offsets = np.arange(length)[None, :] - np.arange(length)[:, None]
     side, distances = count // 2, np.abs(offsets)
     near = side // 2
-    far = near + (np.log(np.maximum(distances, 1) / near) / math.log(_FARTHEST / near) * (side - near) + 1e-6).astype(
-        int
-    )
+    log_share = np.log(np.maximum(distances, 1) / near) / math.log(_FARTHEST / near)
+    far = near + (log_share * (side - near) + 1e-6).astype(int)
     return (np.where(distances < near, distances, np.minimum(far, side - 1)) + side * (offsets > 0)).astype(np.int32)

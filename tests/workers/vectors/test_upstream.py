@@ -16,6 +16,7 @@ from tests.workers.chat.clients import connect, error_of
 from tests.workers.vlm.samples import tiny_smolvlm
 from workers.contract import vectors
 from workers.vectors import upstream
+from workers.vectors.steps import Batches
 
 QWEN3 = {
     "model_type": "qwen3",
@@ -66,6 +67,22 @@ def test_a_language_model_reranks_with_an_instruction_and_within_the_length_opti
     assert plain["results"] != told["results"]
 
 
+def test_mlx_vlms_classes_take_the_pooling_that_they_are_given(model):
+    tokens, mask = mx.array([[5, 6, 7]]), mx.ones((1, 3), mx.int32)
+    first, last = (
+        upstream.load_embedder(model, {"pooling_mode": mode})(tokens, attention_mask=mask).text_embeds
+        for mode in ("cls", "lasttoken")
+    )
+    assert not mx.allclose(first, last, atol=0.01)
+
+
+@pytest.mark.parametrize(("has_metal", "fits"), [(True, True), (False, False)])
+def test_a_long_text_is_charged_for_attention_scores_only_where_they_are_kept(has_metal, fits, monkeypatch):
+    monkeypatch.setattr(mx.metal, "is_available", lambda: has_metal)
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
+    assert (Batches(shape, SimpleNamespace(memory=None)).estimate_bytes(1, 8192) < 2e9) is fits
+
+
 @pytest.mark.slow
 def test_an_image_reaches_the_model_as_pixels(tmp_path):
     def model(pixel_values, **_):
@@ -80,9 +97,11 @@ def test_an_image_reaches_the_model_as_pixels(tmp_path):
 
 @pytest.mark.slow
 def test_mlx_vlm_has_a_class_for_each_listed_architecture():
-    for name in vectors.ARCHITECTURES["embedding"] - {"mpnet"}:
-        remapped = upstream.embedding_loader.EMBEDDING_MODEL_REMAPPING.get(name, name)
-        assert callable(import_module(f"mlx_vlm.models.{remapped}").Model)
+    remapping = upstream.utils.MODEL_REMAPPING | upstream.embedding_loader.EMBEDDING_MODEL_REMAPPING
+    listed = vectors.ARCHITECTURES["embedding"] - {"mpnet"}
+    for name in listed:
+        assert callable(import_module(f"mlx_vlm.models.{remapping.get(name, name)}").Model)
+    assert {name.replace("-", "_") for name, module in remapping.items() if module in listed} <= listed
     assert vectors.ARCHITECTURES["rerank"] == import_module("mlx_vlm.reranker")._RERANKER_KINDS.keys()
 
 
@@ -90,6 +109,7 @@ def test_mlx_vlm_has_a_class_for_each_listed_architecture():
     ("kind", "config", "modules", "reason"),
     [
         ("embedding", {"model_type": "t5"}, [], "can't run the architecture 't5'"),
+        ("embedding", {"model_type": "mpnet", "quantization": {"bits": 4}}, [], "unquantized"),
         ("embedding", {"model_type": "bert"}, ["Transformer", "LSTM"], "LSTM"),
         ("embedding", {"model_type": "xlm-roberta"}, ["Transformer", "Pooling", "Dense"], "model.safetensors"),
         ("rerank", {"model_type": "bert", "architectures": ["BertModel"]}, [], "no classifier"),
@@ -100,7 +120,7 @@ def test_mlx_vlm_has_a_class_for_each_listed_architecture():
             "3",
         ),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_checkpoint_that_cannot_run_is_known_from_its_files(tmp_path, kind, config, modules, reason):
     (tmp_path / "modules.json").write_text(json.dumps([{"type": f"models.{name}", "path": name} for name in modules]))

@@ -80,6 +80,7 @@ def test_without_truncate_a_text_that_would_be_cut_is_refused(embedder):
     assert embedder.post(EMBEDDINGS, input="word " * 254, truncate=False).status_code == 200
     error = error_of(embedder.post(EMBEDDINGS, input=["a", "word " * 255], truncate=False), 400)
     assert (error["code"], error["message"][:7]) == ("context_length_exceeded", "Input 1")
+    assert embedder.post(EMBEDDINGS, input="word " * 255, truncate="END").status_code == 200
 
 
 def test_minilm_gives_sentence_transformers_vectors(embedder):
