@@ -18,6 +18,7 @@ from typing import IO, TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from workers.contract import access
+from workers.contract.options import MAX_IMAGE_PIXELS
 from workers.contract.protocol import LoadSpec
 from workers.errors import WorkerError
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_MEDIA_BYTES = 256 * 2**20
-MAX_IMAGE_PIXELS = 64_000_000
 MAX_AUDIO_SECONDS = 1800
 DOWNLOAD_SECONDS = 60
 

@@ -41,8 +41,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        if scan := getattr(module, _SCAN, None):
-            setattr(module, _SCAN, _cached(scan, Path(self.path).parents[1] / "models"))
+        setattr(module, _SCAN, _cached(getattr(module, _SCAN), Path(self.path).parents[1] / "models"))
 
 
 def _cached(scan: Callable[[Any], Any], models: Path) -> Callable[[Any], Any]:

@@ -4,6 +4,7 @@ A model's shape gives a first estimate. MLX's peak is then measured over each pi
 pieces of about that length. Everything here runs on the inference thread.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ _LIVE_OUTPUTS = 8
 _WIDEST_LAYER = 2**15
 # Spectrograms, attention scores and a codec's convolutions, which the shapes of the weights say little about.
 _UNSEEN_BYTES_PER_SECOND = 8 * 2**20
+# On the CPU, a convolution over a spectrogram first copies out its window at each of about this many places a second.
+_WINDOWS_PER_SECOND = 1200
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,17 @@ class Cost:
     is_guess: bool = False  # so no request is refused on it before it has been measured
 
     @classmethod
-    def from_weights(cls, model: Any) -> "Cost":
+    def from_weights(cls, model: Any, further_bytes_per_second: float = 0) -> "Cost":
         """For a family whose code this worker doesn't know."""
         weights: Any = tree_flatten(model.parameters())
         widths = {name: array.shape[0] for name, array in weights if array.ndim > 1 and array.shape[0] < _WIDEST_LAYER}
         keys = sum(width for name, width in widths.items() if name.endswith(("k_proj.weight", "key.weight")))
         position_bytes = (2 * keys + _LIVE_OUTPUTS * max(widths.values(), default=0)) * mx.float32.size
+        window = max((math.prod(array.shape[1:]) for _, array in weights if array.ndim == 4), default=0)
+        copied_bytes = 0 if mx.metal.is_available() else _WINDOWS_PER_SECOND * window * mx.float32.size
+        second_bytes = _POSITIONS_PER_SECOND * position_bytes + copied_bytes + _UNSEEN_BYTES_PER_SECOND
         # A prompt, and the step in which a cache grows, come to about 256 positions.
-        return cls(256 * position_bytes, _POSITIONS_PER_SECOND * position_bytes + _UNSEEN_BYTES_PER_SECOND, True)
+        return cls(256 * position_bytes, second_bytes + further_bytes_per_second, is_guess=True)
 
     def of(self, seconds: float) -> float:
         return self.fixed_bytes + self.bytes_per_second * seconds

@@ -79,8 +79,7 @@ class Separator:
         self._overlap_seconds = float(self._options.pop("overlap_seconds", OVERLAP_SECONDS))
         # The codec's first layers work at the audio's own rate, with about ten of their outputs alive at once.
         codec_bytes_per_second = 10 * model.sample_rate * model.audio_codec.config.encoder_dim * model.dtype.size
-        guess = Cost.from_weights(model)
-        self._cost = Cost(guess.fixed_bytes, guess.bytes_per_second + codec_bytes_per_second, is_guess=True)
+        self._cost = Cost.from_weights(model, codec_bytes_per_second)
 
     async def handle(self, request: WorkerRequest) -> Streamed:
         runner, rate = self._runner, self._model.sample_rate

@@ -70,7 +70,7 @@ def _reciting(model, chain):
     return weights
 
 
-def tiny_qwen3_asr(folder):
+def tiny_qwen3_asr(folder, channels=4):
     """Hears "one two" in anything."""
     from mlx_audio.stt.models.qwen3_asr import Model, ModelConfig
 
@@ -88,7 +88,7 @@ def tiny_qwen3_asr(folder):
     encoder = {"encoder_layers": 1, "d_model": 16, "encoder_ffn_dim": 16, "encoder_attention_heads": 2}
     config = {
         "model_type": "qwen3_asr",
-        "audio_config": {**encoder, "downsample_hidden_size": 4, "output_dim": 16},
+        "audio_config": {**encoder, "downsample_hidden_size": channels, "output_dim": 16},
         "text_config": {**_TINY_DECODER, "vocab_size": len(tokens)},
         "audio_token_id": 2,
         "support_languages": ["English", "German"],

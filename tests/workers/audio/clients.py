@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import time
 import wave
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ class Served:
         return self.http.post("/v1/audio/speech", json={"input": "Hello.", **fields})
 
     def leftovers(self):
-        return [path.name for path in Path(self.worker.folder).rglob("*") if path.is_file()]
+        """`os.walk` skips a folder that vanishes under it, where `rglob` would raise."""
+        return [name for top, _, names in os.walk(self.worker.folder) for name in names if Path(top, name).is_file()]
 
 
 def connect(worker):

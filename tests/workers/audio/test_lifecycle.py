@@ -53,8 +53,7 @@ def test_a_transcription_reports_progress_and_stops_when_its_client_leaves():
             client.sendall(f"POST /v1/audio/transcriptions HTTP/1.1\r\n{headers}\r\n".encode() + request.read())
             for _ in range(12):
                 served.worker.expect("progress")
-        wait_until(lambda: is_resting(served.worker))
-        assert served.leftovers() == []
+        wait_until(lambda: is_resting(served.worker) and not served.leftovers())
         assert words(served.upload("transcriptions").json()["text"]) == CLIP_WORDS
 
 

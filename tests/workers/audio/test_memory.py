@@ -4,11 +4,14 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import mlx.core as mx
 import pytest
 
 from tests.workers.audio.checkpoints import tiny_qwen3_asr
 from tests.workers.audio.clients import clip_pcm, error_of, serving, silence, wait_until, wav
+from workers.audio.room import Cost
 from workers.contract.protocol import HANDED_BACK_HEADER, PRIORITY_HEADER
+from workers.sound import from_pcm
 
 pytestmark = pytest.mark.slow
 
@@ -127,3 +130,13 @@ def test_short_room_gives_shorter_pieces_of_a_recording_and_higher_priority_goes
         model.grant_until_rest()
         wait_until(lambda: len(order) == 4)
         assert order == ["high", "normal", "low", "low"]
+
+
+def test_the_first_guess_covers_the_convolutions_of_an_encoder_as_wide_as_qwen3_asrs(tmp_path):
+    from mlx_audio.stt.utils import load_model
+
+    model = load_model(tiny_qwen3_asr(tmp_path, channels=480))
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    model.generate(from_pcm(clip_pcm()[:32_000]))
+    assert 0.7 < (mx.get_peak_memory() - before) / Cost.from_weights(model).of(1) < 1.2

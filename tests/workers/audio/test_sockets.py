@@ -155,8 +155,16 @@ def test_an_utterance_that_the_model_fails_is_reported_and_released(nemotron):
     with nemotron.socket("/v1/realtime?language=xx") as socket:
         socket.recv()
         append(socket, silence(0.5))
-        socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
-        assert kinds(until_idle(socket)) == ["added", "failed", "committed"]
+        assert kinds(until_idle(socket)) == ["added", "failed"]
+        assert exchange(socket, type="input_audio_buffer.commit")["type"] == "input_audio_buffer.committed"
+
+
+@pytest.mark.parametrize("off", [None, False, ""], ids=repr)
+def test_speech_detection_can_be_switched_off_again(nemotron, off):
+    with nemotron.socket("/v1/realtime") as socket:
+        socket.recv()
+        update(socket, turn_detection={"type": "server_vad"})
+        assert update(socket, turn_detection=off)["session"]["audio"]["input"]["turn_detection"] is None
 
 
 def test_uncommitted_audio_is_limited_and_can_be_cleared(nemotron):

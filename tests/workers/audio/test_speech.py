@@ -45,6 +45,11 @@ def test_pcm_is_at_24_khz_whatever_the_models_rate(soprano):
     assert len(speak(soprano, response_format="pcm").content) == 2 * SAMPLES * 24_000 // SOPRANO_RATE
 
 
+def test_a_passage_with_nothing_to_say_is_not_given_to_the_model(soprano):
+    response = soprano.speak(input=f"{'word ' * 49}last. 🙂 !", response_format="pcm")
+    assert len(response.content) == len(soprano.speak(response_format="pcm").content)
+
+
 def test_with_streaming_off_a_wav_header_has_the_true_length(soprano):
     with wave.open(io.BytesIO(soprano.speak(input=LINES, response_format="wav", stream=False).content)) as file:
         assert (file.getframerate(), file.getnframes()) == (SOPRANO_RATE, SAMPLES)

@@ -26,7 +26,7 @@ def test_a_tag_that_is_not_utf_8_is_no_obstacle(nemotron):
 @pytest.mark.parametrize("audio", [b"", b"not audio at all" * 100, wav(b""), wav(silence(1), rate=2)], ids=len)
 def test_a_file_without_usable_audio_is_refused_before_a_stream_starts(nemotron, audio):
     assert error_of(nemotron.upload("transcriptions", audio, stream="true"), 400)
-    assert nemotron.leftovers() == []
+    wait_until(lambda: not nemotron.leftovers())
 
 
 @pytest.mark.parametrize(

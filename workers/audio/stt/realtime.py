@@ -164,6 +164,7 @@ class _RealtimeSession:
         except WorkerError as error:
             utterance.failure = error
             await self._send(f"{_TRANSCRIPTION}.failed", **place, **error.body())
+            await self._socket.set_busy(False)  # the rest of it is dropped, so it must not hold up another model
         if last and not utterance.failure:
             usage = {"type": "duration", "seconds": utterance.heard_bytes / BYTES_PER_MS / 1000}
             await self._send(f"{_TRANSCRIPTION}.completed", **place, transcript=utterance.text, usage=usage)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from workers.audio.fields import Name, Rate, Text
 from workers.audio.stt.transcript import Ask
@@ -23,6 +23,14 @@ class _Clearable(FormFields):
     def is_absent(cls, value: object) -> bool:
         return False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _off_is_null(cls, value: object) -> object:
+        """Clients also switch a setting off with `false` or an empty string."""
+        if not isinstance(value, Mapping):
+            return value
+        return {name: None if item is False or item == "" else item for name, item in value.items()}
+
 
 class _Hints(_Clearable):
     model: Text | None = None
@@ -30,9 +38,7 @@ class _Hints(_Clearable):
     prompt: Text | None = None
 
     def applied_to(self, ask: Ask) -> Ask:
-        sent = self.model_dump(include={"language", "prompt"}, exclude_unset=True)
-        changes: dict[str, Any] = {name: value or None for name, value in sent.items()}
-        return replace(ask, **changes)
+        return replace(ask, **self.model_dump(include={"language", "prompt"}, exclude_unset=True))
 
 
 class _SessionQuery(FormFields):

@@ -17,13 +17,15 @@ from workers.audio.runner import Runner
 from workers.audio.tts import passages
 from workers.audio.tts.passages import CHARACTERS_PER_SECOND
 from workers.contract import voices
+from workers.contract.sentences import has_words
 from workers.errors import WorkerError
 from workers.fields import present
 from workers.sound import Samples
 
 PASSAGE_CHARACTERS, LEAST_PASSAGE_CHARACTERS = 250, 45
-# A vocoder's last layers work at nearly the audio's own rate, with about this many values alive for each sample.
-_VOCODER_VALUES_PER_SAMPLE = 128
+# What a vocoder holds for each sample of a passage. One that upsamples works at nearly the audio's own rate, and takes
+# the larger figure unless it streams. That was measured on the CPU, for Orpheus's and Kokoro's.
+_VOCODER_BYTES_PER_SAMPLE, _UPSAMPLING_BYTES_PER_SAMPLE = 512, 5000
 _SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
 _TOKEN_LIMITS = ("max_tokens", "max_new_tokens", "max_new_frames")
 _LIMIT_ADVICE = "Raise `max_tokens`, or lower the model's option max_passage_characters."
@@ -39,11 +41,12 @@ class Traits:
     needs_ref_text: bool = False  # without it, the model ignores `ref_audio`
     # Others have a `speed` parameter too, but ignore it, refuse it, know only a few values or shift the pitch.
     paces_itself: bool = False
+    upsamples: bool = False  # with a codec that isn't among the model's own layers
 
 
 # `llama` is Orpheus, `qwen3` is VyvoTTS and `sesame` is CSM.
 _TRAITS = {
-    **dict.fromkeys(["llama", "qwen3"], Traits(160, max_tokens=2400, needs_ref_text=True)),
+    **dict.fromkeys(["llama", "qwen3"], Traits(160, max_tokens=2400, needs_ref_text=True, upsamples=True)),
     **dict.fromkeys(["chatterbox", "chatterbox_turbo"], Traits(tokens_per_second=25)),
     **dict.fromkeys(["sesame", "tada", "voxcpm"], Traits(needs_ref_text=True)),
     **dict.fromkeys(["kokoro", "kitten_tts", "melotts"], Traits(paces_itself=True)),
@@ -76,9 +79,9 @@ class Speaker:
         self._parameters = upstream.parameters(model.generate)
         self.paces_itself = self._traits.paces_itself
         self.passage_characters = runner.own_options.max_passage_characters or self._traits.passage_characters
-        guess = Cost.from_weights(model)
-        vocoder_bytes_per_second = self.rate * _VOCODER_VALUES_PER_SAMPLE * 4
-        self.cost = Cost(guess.fixed_bytes, guess.bytes_per_second + vocoder_bytes_per_second, is_guess=True)
+        self._streamed_cost = self.cost = Cost.from_weights(model, self.rate * _VOCODER_BYTES_PER_SAMPLE)
+        if self._traits.upsamples or any("ConvTranspose" in type(part).__name__ for part in model.modules()):
+            self.cost = Cost.from_weights(model, self.rate * _UPSAMPLING_BYTES_PER_SAMPLE)
 
     def blended(self, voice: str) -> list[str]:
         """The voices that a request's `voice` names."""
@@ -109,6 +112,7 @@ class Speaker:
         """Pieces of audio, each with its sample rate."""
         room, arguments = self.runner.room, self._arguments(script)
         stream = script.stream and "stream" in self._parameters
+        cost = self._streamed_cost if stream else self.cost
         pace = CHARACTERS_PER_SECOND * (script.speed if self.paces_itself else 1)
         # The model hears its reference again for each passage.
         heard_seconds = script.reference.seconds if script.reference else 0
@@ -121,10 +125,12 @@ class Speaker:
             most = passages.spoken_length(passages.cut(rest, self.passage_characters)[0])
             # Every passage gets the least, so that a short first one doesn't begin what can't be finished.
             least = min(LEAST_PASSAGE_CHARACTERS, passages.spoken_length(rest[:LEAST_PASSAGE_CHARACTERS]))
-            covered = room.next_piece(self.cost, seconds(max(most, least)), seconds(least))
+            covered = room.next_piece(cost, seconds(max(most, least)), seconds(least))
             start, rest = passages.cut(rest, min(round((covered - heard_seconds) * pace), self.passage_characters))
+            if not has_words(start) and has_words(script.text):
+                continue  # the cut has left an emoji or a rule on its own
             passage = passages.with_speaker(start, passage)
-            with room.measured(self.cost, seconds(passages.spoken_length(start))):
+            with room.measured(cost, seconds(passages.spoken_length(start))):
                 yield from self._say(passage, arguments, stream)
 
     def _say(self, passage: str, arguments: Mapping[str, Any], stream: bool) -> Iterator[tuple[Samples, int]]:
