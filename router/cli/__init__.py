@@ -19,10 +19,18 @@ app.command()(launch.launch)
 app.command("list")(listing.list_models)
 app.command()(rm.rm)
 app.command()(init.init)
-app.command()(control.forget)
 app.add_typer(service.app, name="service")
 app.command(context_settings={"allow_extra_args": True})(serve.serve)
-for command in (check.check, ps.ps, control.load, control.unload, control.logs, pull.pull, doctor.doctor):
+for command in (
+    check.check,
+    ps.ps,
+    control.load,
+    control.unload,
+    control.forget,
+    control.logs,
+    pull.pull,
+    doctor.doctor,
+):
     app.command()(command)
 
 

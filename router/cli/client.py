@@ -46,6 +46,10 @@ def find_router(url: str | None, registry: Path | None) -> str:
     else:
         host = os.environ.get("MLX_SWAP_HOST", "").strip() or DEFAULT_HOST
         port = os.environ.get("MLX_SWAP_PORT", "").strip() or DEFAULT_PORT
+    return url_of(host, port)
+
+
+def url_of(host: str, port: str) -> str:
     if port == "0":
         raise ClientError("With port 0 the router picks its own port. Give the address from its log with --url.")
     host = _LOOPBACK_OF.get(host, host)
@@ -60,7 +64,8 @@ def lines_of(pieces: Iterator[bytes]) -> Iterator[str]:
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, listing_command: str = "ps") -> None:
+        self._listing_command = listing_command
         # People paste the base URL that their OpenAI client has.
         self.url = url.strip().rstrip("/").removesuffix("/v1")
         advice = "The router's address should look like http://127.0.0.1:8000, with any key in --api-key."
@@ -131,7 +136,7 @@ class Client:
                 )
                 response = connection.getresponse()
                 if response.status >= 300:
-                    raise self._refusal(response)
+                    raise self._refusal(response, is_for_model=body is not None)
                 yield response
             except TimeoutError as error:
                 raise Unreachable(f"The router at {self.url} did not answer in time.") from error
@@ -156,14 +161,19 @@ class Client:
                 return body
         raise self._stranger(response)
 
-    def _refusal(self, response: http.client.HTTPResponse) -> ClientError:
-        error = self._json(response, "error")["error"]
-        if not isinstance(error, dict) or "message" not in error:
+    def _refusal(self, response: http.client.HTTPResponse, is_for_model: bool) -> ClientError:
+        text = response.read().decode(errors="replace")
+        try:
+            error = json.loads(text)["error"]
+            message = str(error["message"])
+        except (ValueError, LookupError, TypeError):
+            if is_for_model:  # a `command` or `url` server's errors are relayed in whatever shape they have
+                return ClientError(f"The model's server answered {response.status}: {text[:400].strip()}")
             return self._stranger(response)
         if response.status == 401:
             problem = "refused the key" if self._headers else "needs a key"
             return Unreachable(f"The router at {self.url} {problem}. Give one with --api-key or MLX_SWAP_API_KEY.")
-        message = str(error["message"]).replace("GET /v1/models lists", "`mlx-swap ps` lists")
+        message = message.replace("GET /v1/models lists", f"`mlx-swap {self._listing_command}` lists")
         return ClientError(message, error.get("code"))
 
     def _stranger(self, response: http.client.HTTPResponse) -> ClientError:

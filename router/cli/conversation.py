@@ -2,16 +2,22 @@
 
 import contextlib
 import json
+import re
+import select
 import sys
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from router.cli.client import Client, ClientError, Unreachable, lines_of
-from router.cli.terminal import say
+from router.cli.terminal import say, say_exactly
 from router.cli.waiting import watching
 
 QUOTES = '"""'
-HELP = f"Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /bye ends. Put several lines between {QUOTES}."
+HELP = f"""\
+Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /bye ends.
+Paste several lines, or type them between {QUOTES}."""
+PASTE_GAP_SECONDS = 0.05
+_COMMAND = re.compile(r"/([a-z]+|\?)")
 
 
 def converse(client: Client, model: str) -> None:
@@ -26,6 +32,8 @@ def converse(client: Client, model: str) -> None:
                 return
             if text == "/clear":
                 messages.clear()
+            elif _COMMAND.fullmatch(text):
+                say(HELP)
             elif text:
                 answer(client, model, messages, text)
                 say()
@@ -47,7 +55,10 @@ def _read_message() -> str:
         while not text[len(QUOTES) :].rstrip().endswith(QUOTES):
             text += "\n" + input("... ")
         return text.rstrip()[len(QUOTES) : -len(QUOTES)].strip()
-    return text
+    # Lines that come faster than anyone types are one paste. macOS's line editor has no other way to tell.
+    while not _COMMAND.fullmatch(text) and select.select([sys.stdin], [], [], PASTE_GAP_SECONDS)[0]:
+        text += "\n" + input("... ")
+    return text.strip()
 
 
 def answer(client: Client, model: str, messages: list[dict[str, str]], question: str) -> None:
@@ -69,10 +80,11 @@ def answer(client: Client, model: str, messages: list[dict[str, str]], question:
                 if is_thinking:
                     say(err=True)
                     is_thinking = False
-                say(text, newline=False)
+                say_exactly(text)
                 reply["content"] += text
                 messages[:] = [*asked, reply]
-    say()
+    if not reply["content"].endswith("\n"):
+        say()
     if cut_short:
         say("The answer stopped at its limit of tokens or memory.", err=True)
 
@@ -82,10 +94,13 @@ def _choices(client: Client, model: str, messages: list[dict[str, str]]) -> Gene
     for data in _event_data(pieces):
         if data == "[DONE]":
             return
-        chunk = json.loads(data)
+        try:
+            chunk = dict(json.loads(data))
+        except (ValueError, TypeError) as cause:
+            raise ClientError(f"{model!r} sent something that is no part of an answer: {data[:200]}") from cause
         if error := chunk.get("error"):
             raise ClientError(str(error.get("message") if isinstance(error, dict) else error))
-        yield from chunk.get("choices", [])[:1]
+        yield from (chunk.get("choices") or [])[:1]
     raise ClientError(f"The answer of {model!r} broke off.")
 
 

@@ -14,9 +14,9 @@ import typer
 from typer import Argument, Option
 
 from router.cli import options
+from router.cli.choosing import choose
 from router.cli.client import ClientError
 from router.cli.private_router import reach
-from router.cli.run import describe
 from router.cli.terminal import fail, failing_on, say
 
 # An agent's own instructions and tools take over half of this.
@@ -94,7 +94,7 @@ def launch(
     if not (program := shutil.which(agent)):
         fail(f"`{agent}` is not on PATH. Install it with: npm install --global {package}")
     with failing_on(ClientError, OSError), reach(url, api_key, config) as client:
-        card = describe(client, model, "kind" if context_length else "context_length")
+        model, card = choose(client, model, "kind" if context_length else "context_length")
         if card.get("kind") not in (None, "chat", "vlm"):
             fail(f"{model!r} is of kind {card['kind']}, and an agent needs a chat model.")
         if not (tokens := context_length or card.get("context_length")):

@@ -55,7 +55,7 @@ def _started(registry: Path | None) -> Iterator[Client]:
         process.stdin.flush()
         url = _read_address(iter(process.stderr))
         threading.Thread(target=deque, args=(process.stderr, 0), daemon=True).start()  # reads and drops its log
-        yield Client(url, key)
+        yield Client(url, key, listing_command="list")  # `ps` would find no router
     finally:
         process.stdin.close()
         process.wait()
@@ -72,7 +72,7 @@ def _read_address(log: Iterator[bytes]) -> str:
 
 def _serve(registry: str | None = None) -> None:
     from router import logs, server
-    from router.config import ConfigError, Sources
+    from router.config import ConfigError, Sources, load
 
     key = sys.stdin.readline().strip()
 
@@ -86,7 +86,10 @@ def _serve(registry: str | None = None) -> None:
     flags |= {"allow_unlisted": "*", "wyoming_port": "off", "shutdown_notice": "0"}
     logs.configure("info", as_json=True)
     try:
-        server.run(Sources(Path(registry) if registry else None, flags))
+        path = Path(registry) if registry else None
+        if load(Sources(path, flags)).discover is None:  # as a flag, it would replace a registry's list of folders
+            flags["discover"] = "true"
+        server.run(Sources(path, flags))
     except ConfigError as error:
         sys.exit(json.dumps({"message": str(error)}))
 

@@ -1,6 +1,7 @@
 """`mlx-swap run`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from router.cli import conversation, options
+from router.cli.choosing import choose
 from router.cli.client import Client, ClientError
 from router.cli.private_router import reach
 from router.cli.terminal import failing_on, say
@@ -35,10 +37,9 @@ def run(
     If no router is running, one is started for the while.
     """
     words = " ".join(prompt or ())
-    # A router that is already running has another working directory.
-    model = str(Path(model).absolute()) if model.startswith(".") else model
     with failing_on(ClientError, OSError), reach(url, api_key, config) as client:
-        kind = describe(client, model, "kind").get("kind") or "chat"
+        model, card = choose(client, model, "kind")
+        kind = card.get("kind") or "chat"
         if (output or voice) and kind != "tts":
             raise ClientError(f"--output and --voice are for text to speech, and {model!r} is of kind {kind}.")
         if kind == "stt":
@@ -50,43 +51,25 @@ def run(
             say(json.dumps(json.loads(answer)["data"][0]["embedding"]))
         elif kind not in ("chat", "vlm"):
             raise ClientError(f"{model!r} is of kind {kind}, which takes more than a prompt. Call it through the API.")
-        elif words or not sys.stdin.isatty():
+        elif words or not os.isatty(0):
             conversation.answer(client, model, [], _text(words))
         else:
             conversation.converse(client, model)
 
 
-def describe(client: Client, model: str, needed: str) -> dict[str, Any]:
-    """The model's card. If only its files can tell the `needed` field, it is downloaded and loaded first."""
-    card: dict[str, Any] = {}
-    try:
-        card = client.card(model)
-    except ClientError as error:
-        if error.code != "model_not_found":  # a hub id is unknown until it has been used
-            raise
-    if card.get(needed):
-        return card
-    try:
-        with watching(client, model):
-            return client.load(model)
-    except ClientError as error:
-        if error.code in ("admin_only", "not_managed"):
-            return card
-        raise
-
-
 def _piped(limit_bytes: int) -> bytes:
-    data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read(limit_bytes + 1)
+    data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(limit_bytes + 1)
     if len(data) > limit_bytes:
         raise ClientError(f"Standard input is over {limit_bytes // 10**6:,} MB, the most that a request may hold.")
     return data
 
 
 def _text(words: str) -> str:
+    data = _piped(LARGEST_TEXT_BYTES)
     try:
-        piped = _piped(LARGEST_TEXT_BYTES).decode("utf-8-sig")
+        piped = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise ClientError("Standard input is not UTF-8 text.") from error
+        raise ClientError("Standard input is not UTF-8 or UTF-16 text.") from error
     if text := "\n\n".join(filter(None, (words.strip(), piped.strip()))):
         return text
     raise ClientError("Give some text after the model's name, or pipe it in.")
@@ -112,8 +95,8 @@ def _transcribe(client: Client, model: str, file: str) -> None:
 def _speak(client: Client, model: str, text: str, output: Path | None, voice: str | None) -> None:
     if output is None and sys.stdout.isatty():
         raise ClientError(f"{model!r} turns text into speech. Say where that goes, as with --output speech.wav.")
-    if output and not output.parent.is_dir():
-        raise ClientError(f"There is no folder {output.parent}.")
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise ClientError(f"--output needs a file in a folder that exists, which {output} is not.")
     ending = (output and output.suffix[1:].lower()) or "wav"
     # A streamed file's header has no length.
     body = {"model": model, "input": text, "response_format": ending, "stream": False}

@@ -25,6 +25,14 @@ def say(text: str = "", *, err: bool = False, newline: bool = True, dim: bool = 
     typer.echo(typer.style(text, dim=True) if dim else text, err=err, nl=newline)
 
 
+def say_exactly(text: str) -> None:
+    """For a model's answer, which a file or a pipe gets as it was written."""
+    if sys.stdout.isatty():
+        say(text.replace("\r", ""), newline=False)
+    else:
+        typer.echo(text.encode(errors="backslashreplace"), nl=False)
+
+
 def fail(message: str) -> NoReturn:
     say(message, err=True)
     raise typer.Exit(1)
@@ -35,8 +43,10 @@ def failing_on(*kinds: type[Exception]) -> Iterator[None]:
     """For exceptions whose text is a message to the user."""
     try:
         yield
+    except BrokenPipeError:
+        raise  # the reader has had enough, as `head` does, and typer exits without a word
     except kinds as error:
-        fail(str(error))
+        fail(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error))
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:

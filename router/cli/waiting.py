@@ -27,7 +27,8 @@ def watching(client: Client, name: str) -> Iterator[None]:
         with contextlib.suppress(ClientError):  # the call that is waited for reports it
             while not ended.wait(POLL_SECONDS):
                 for model in client.status()["models"]:
-                    if name.casefold() in map(str.casefold, (model["id"], *model["aliases"])):
+                    names = (model["id"], model["id"].rpartition("/")[2], *model["aliases"])
+                    if name.casefold() in map(str.casefold, names):
                         spinner.update(Text(printable(f"{name}: {next(remarks(model), model['state'])}")))
 
     with Console(stderr=True).status(Text(printable(name))) as spinner:

@@ -30,7 +30,7 @@ class Cli:
         self.started = []
 
     def start(self, *arguments, env=None, **streams):
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
         command, env = [MLX_SWAP, *map(str, arguments)], self._env | (env or {})
         self.started.append(subprocess.Popen(command, env=env, cwd=self._folder, text=True, **streams))
         return self.started[-1]

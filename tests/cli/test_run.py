@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.support.audio import CLIP, CLIP_WORDS
+from tests.support.hub import fake_model, write_files
 from tests.support.main_job import SOPRANO_SECONDS, models
 from tests.support.router import MLX_SWAP, clean_environment, is_running, wait_for
 
@@ -24,9 +25,11 @@ async def answer(request):
     if request.path == "/health":
         return web.Response()
     said = [message["content"] for message in (await request.json())["messages"]]
+    if said[-1] == "refuse":
+        return web.Response(status=500, text="no luck")
     texts = ["heard ", json.dumps(said, ensure_ascii=False), "\\x1b[2J"]
     events = [json.dumps({"choices": [{"delta": {"content": text}}]}) for text in texts]
-    events += [] if "cut" in said else ["[DONE]"]
+    events += ["junk"] if "garble" in said else [] if "cut" in said else ["[DONE]"]
     return web.Response(text="".join(f"data: {event}\\n\\n" for event in events), content_type="text/event-stream")
 
 app = web.Application()
@@ -42,15 +45,41 @@ def pipe(cli, data, *arguments):
     return process.returncode, stdout, stderr
 
 
-def test_a_prompt_a_pipe_or_both_get_one_answer_which_stays_text(router, cli):
+def test_a_prompt_a_pipe_or_both_get_one_answer_as_it_was_written(router, cli):
     router.start(models=ECHO_MODELS)
     run = ("run", "echo", "--url", router.url)
-    assert cli(*run, "two", "words").stdout == 'heard ["two words"]\\x1b[2J\n'
+    assert cli(*run, "two", "words").stdout == 'heard ["two words"]\x1b[2J\n'
     assert pipe(cli, "\ufeffpiped é\n", *run)[1].startswith('heard ["piped é"]')
     assert pipe(cli, "piped", *run, "Sum up:")[1].startswith('heard ["Sum up:\\n\\npiped"]')
     assert "Give some text" in cli(*run, status=1).stderr
     assert "broke off" in cli(*run, "cut", status=1).stderr
     assert "Did you mean 'echo'?" in cli("run", "eho", "hi", "--url", router.url, status=1).stderr
+
+
+@pytest.mark.slow
+def test_odd_pipes_and_odd_answers_end_without_a_traceback(router, cli, tmp_path):
+    router.start(models=ECHO_MODELS)
+    run = ("run", "echo", "--url", router.url)
+    (tmp_path / "notes").write_text("é 🙂", "utf-16")
+    with (tmp_path / "notes").open() as notes:
+        assert cli.start(*run, stdin=notes).communicate()[0].startswith('heard ["é 🙂"]')
+    assert cli.start(*run, "hi", preexec_fn=lambda: os.close(0)).communicate()[0].startswith('heard ["hi"]')
+    unread = cli.start(*run, "hi")
+    unread.stdout.close()
+    assert unread.stderr.read() == ""
+    assert "answered 500: no luck" in cli(*run, "refuse", status=1).stderr
+    assert "no part of an answer: junk" in cli(*run, "garble", status=1).stderr
+
+
+@pytest.mark.slow
+def test_a_router_of_its_own_takes_what_list_shows_and_a_relative_path(cli, hub, tmp_path):
+    for folder in (".lmstudio/models/studio/own", "my 100% [é]"):
+        write_files(tmp_path / folder, fake_model() | {"config.json": b'{"model_type": "novel"}'})
+    write_files(tmp_path, {".config/mlx-swap/registry.yaml": b"spare_workers: 0\nmodels: {}"})
+    for name in ("own", "my 100% [é]"):
+        env = hub.env | {"HOME": str(tmp_path), "XDG_CONFIG_HOME": ""}
+        assert "its architecture, 'novel'" in cli("run", name, "hi", env=env, status=1).stderr
+    assert not hub.requests
 
 
 @pytest.mark.slow
@@ -84,11 +113,15 @@ def test_a_conversation_in_a_real_terminal(router, program, tmp_path):
 
     try:
         type_until(">>>", "")
-        type_until(r'heard \["one"].*\s+>>>', "one", "Enter")
+        type_until(r'heard \["one"]\\x1b\[2J\s+>>>', "one", "Enter")
         type_until(r'heard \["one", "heard .*, "two"].*\s+>>>', "twx", "BSpace", "o", "Enter")
         type_until("oops", "oops")
         type_until(r"oops.*\s+>>>", "C-c")
         type_until(r'heard \["a\\nb"].*\s+>>>', "/clear", "Enter", '"""a', "Enter", 'b"""', "Enter")
+        type_until(r"between .*\s+>>>", "/help", "Enter")
+        type_until(r"no luck\s+>>>", "refuse", "Enter")
+        subprocess.run([*tmux, "set-buffer", "/clear\nc\n\n  d\n", ";", "paste-buffer", "-p"], check=True)
+        type_until(r'heard \["c\\n\\n  d"].*\s+>>>', "")
         type_until("ended 0", "C-d")
     finally:
         subprocess.run([*tmux, "kill-server"])
