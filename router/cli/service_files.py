@@ -10,8 +10,6 @@ LABEL = "local.mlx-swap"
 UNIT = "mlx-swap.service"
 LAUNCHD_EXIT_SECONDS = 60  # launchd gives an agent no more, whatever it asks for
 SYSTEMD_EXIT_SECONDS = 180
-# Where the models and the learned sizes are. A service reads no shell profile, and should see what the user sees.
-_KEPT_VARIABLES = ("PATH", "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "XDG_STATE_HOME", "MLX_SWAP_STATE_DIR")
 
 
 @dataclass(frozen=True)
@@ -22,13 +20,13 @@ class ServiceFile:
     stop: list[str]
     status: list[str]
     log: str  # how to read the log
+    variables_path: Path  # where the user gives it variables
 
 
-def for_this_machine(registry: Path | None) -> ServiceFile:
+def for_this_machine(registry: Path | None = None, variables: dict[str, str] | None = None) -> ServiceFile:
     # This interpreter is right for any install, and -P keeps the working directory off its path.
     command = [sys.executable, "-P", "-m", "router"]
-    variables = {name: os.environ[name] for name in _KEPT_VARIABLES if os.environ.get(name)}
-    return (launch_agent if sys.platform == "darwin" else systemd_unit)(command, registry, variables)
+    return (launch_agent if sys.platform == "darwin" else systemd_unit)(command, registry, variables or {})
 
 
 def launch_agent(command: list[str], registry: Path | None, variables: dict[str, str]) -> ServiceFile:
@@ -52,6 +50,7 @@ def launch_agent(command: list[str], registry: Path | None, variables: dict[str,
         stop=["launchctl", "bootout", f"{domain}/{LABEL}"],
         status=["launchctl", "print", f"{domain}/{LABEL}"],
         log=str(log),
+        variables_path=path,
     )
 
 
@@ -91,6 +90,7 @@ def systemd_unit(command: list[str], registry: Path | None, variables: dict[str,
         stop=[*systemctl, "disable", "--now", UNIT],
         status=[*systemctl, "is-active", UNIT],
         log="journalctl --user -u mlx-swap",
+        variables_path=folder / "mlx-swap/environment",
     )
 
 

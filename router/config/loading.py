@@ -16,10 +16,11 @@ from router.config.resolved import Config
 from router.config.schema import Entry, KeyItem, Settings
 from router.errors import did_you_mean
 
-_MLX_AUDIO = {
-    "max_resident_models": "MLX_AUDIO_MAX_RESIDENT_MODELS",
-    "idle_ttl": "MLX_AUDIO_MODEL_IDLE_TTL_SECONDS",
-    "allowed_origins": "MLX_AUDIO_ALLOWED_ORIGINS",
+KEY_OF_VARIABLE = {
+    "MLX_AUDIO_MAX_RESIDENT_MODELS": "max_resident_models",
+    "MLX_AUDIO_MODEL_IDLE_TTL_SECONDS": "idle_ttl",
+    "MLX_AUDIO_ALLOWED_ORIGINS": "allowed_origins",
+    **{f"MLX_SWAP_{key.upper()}": key for key in Settings.model_fields if key != "models"},
 }
 _FLAGS = {"idle_ttl": "--model-idle-ttl-seconds"}
 _LISTS = ("allow_unlisted", "allow_paths", "api_keys", "admin_keys", "allowed_origins", "allowed_hosts", "discover")
@@ -50,7 +51,7 @@ class Sources:
 
 
 def default_registry() -> Path:
-    """Where `init` writes. It is the same on macOS, and is read only when it is given with --config."""
+    """Where `init` writes. It is the same on macOS. `serve` reads it only when it is given with --config."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "mlx-swap/registry.yaml"
 
 
@@ -100,9 +101,8 @@ def _load(sources: Sources, only: tuple[str, ...] = ()) -> Config:
 
 def _overrides(sources: Sources) -> Iterator[tuple[str, str, str]]:
     """Each key that is set outside the file, with its origin and text. A later one wins."""
-    names = [*_MLX_AUDIO.items(), *((key, f"MLX_SWAP_{key.upper()}") for key in Settings.model_fields)]
-    for key, variable in names:
-        if key != "models" and (text := sources.environ.get(variable, "").strip()):
+    for variable, key in KEY_OF_VARIABLE.items():
+        if text := sources.environ.get(variable, "").strip():
             yield key, variable, text
     for key, value in sources.flags.items():
         if value is not None:

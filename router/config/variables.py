@@ -16,6 +16,10 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 _SHELL_FORM = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*):?[-=?+][^}]*\}")
 
 
+def names_in(value: Any) -> set[str]:
+    return {name for is_escaped, name in _VARIABLE.findall(str(value)) if not is_escaped}
+
+
 def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key: KeyPath = ()) -> Any:
     field = key[2] if len(key) > 2 and key[0] == "models" else None
     if field == "command" and len(key) == 3 and isinstance(value, str):

@@ -5,6 +5,7 @@ import os
 import plistlib
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from collections import defaultdict
@@ -16,7 +17,8 @@ from router import logs
 from router.cli import service_files
 from router.config.schema import Settings
 from tests.operations.shipped import serving
-from tests.support.router import CHAT, MLX_SWAP, clean_environment, free_port, standin_command, wait_for
+from tests.support.hub import write_files
+from tests.support.router import CHAT, clean_environment, free_port, standin_command, wait_for
 
 COMMAND = [sys.executable, "-P", "-m", "router"]
 VARIABLES = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
@@ -31,6 +33,12 @@ case "$*" in
   *is-active*) [ -e "$HOME/up" ] && echo active ;;
   print*) [ -e "$HOME/up" ] && echo "state = running" ;;
 esac
+"""
+AS_ON_PLATFORM = """
+import sys, types
+from router.cli import main, service_files
+service_files.sys = types.SimpleNamespace(platform=sys.argv.pop(1), executable=sys.executable)
+main()
 """
 
 
@@ -123,17 +131,24 @@ def test_the_units_reload_applies_a_good_registry_and_fails_on_a_broken_one(home
         assert client.get("/v1/models/b").is_success
 
 
-def test_it_is_installed_replaced_and_removed_through_its_manager(home, registry):
+@pytest.fixture
+def service(home):
+    """Runs `mlx-swap service` as on a platform, with stand-ins as the only managers on PATH."""
     for name in ("systemctl", "launchctl"):
         (home / name).write_text(MANAGER)
         (home / name).chmod(0o755)
     env = clean_environment() | {"PATH": str(home), "MLX_SWAP_PORT": str(free_port())}
 
-    def service(*arguments):
-        result = subprocess.run([MLX_SWAP, "service", *arguments], env=env, cwd=home, capture_output=True, text=True)
+    def service(*arguments, platform=sys.platform, **variables):
+        command = [sys.executable, "-c", AS_ON_PLATFORM, platform, "service", *arguments]
+        result = subprocess.run(command, env=env | variables, cwd=home, capture_output=True, text=True)
         return result.returncode, result.stdout + result.stderr
 
-    path = service_files.for_this_machine(None).path
+    return service
+
+
+def test_it_is_installed_replaced_and_removed_through_its_manager(home, registry, service):
+    path = service_files.for_this_machine().path
     printed = service("install", "--config", registry.name, "--print")[1]
     assert sys.executable in printed and f"{home}/my " in printed
     assert not path.exists() and not (home / "calls").exists()
@@ -150,3 +165,34 @@ def test_it_is_installed_replaced_and_removed_through_its_manager(home, registry
     assert (home / "up").exists()
     assert service("uninstall")[0] == 0
     assert not path.exists() and not (home / "up").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["darwin", "linux"])
+def test_a_service_that_was_set_up_by_hand_is_replaced_with_its_variables_and_never_lost(home, service, platform):
+    by_hand = {"OLD_KEY": "old secret", "HF_TOKEN": "token"}
+    registry = "models: {far: {url: 'http://127.0.0.1:9', upstream_model: '${OLD_KEY}', api_key: '${NEW_KEY}'}}"
+    files = {".config/mlx-swap/registry.yaml": registry.encode(), "up": b""}
+    if platform == "darwin":
+        name = "Library/LaunchAgents/local.mlx-swap.plist"
+        files[name] = plistlib.dumps({"EnvironmentVariables": by_hand | {"PATH": "/old"}}, fmt=plistlib.FMT_BINARY)
+    else:
+        name = ".config/systemd/user/mlx-swap.service"
+        files[name] = b"[Service]\nExecStart=%h/.local/bin/mlx-swap serve\n"
+        files[".config/mlx-swap/environment"] = b'# mine\nOLD_KEY="old secret"\nHF_TOKEN=token\n'
+    path = write_files(home, files) / name
+
+    assert "the router is running" in service("status", platform=platform)[1]
+    assert service("install", platform=platform)[1].endswith("variable NEW_KEY is not set\n")
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        taken = {"MLX_SWAP_PORT": str(other.getsockname()[1]), "NEW_KEY": "new"}
+        assert "already listening" in service("install", platform=platform, **taken)[1]
+    assert (home / "up").exists() and path.read_bytes() == files[name]
+
+    status, said = service("install", platform=platform, NEW_KEY="new-secret", UNRELATED="secret")
+    assert status == 0 and "NEW_KEY" in said and "secret" not in said
+    assert (home / "up").exists() and path.stat().st_mode & 0o777 == 0o600
+    text = path.read_text()
+    assert "new-secret" in text and "MLX_SWAP_PORT" in text and "UNRELATED" not in text and "/old" not in text
+    assert all((value in text) == (platform == "darwin") for value in by_hand.values())
+    assert service("uninstall", platform=platform)[0] == 0 and not (home / "up").exists()
