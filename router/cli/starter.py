@@ -65,7 +65,10 @@ def from_disk(config: Config, found: list[Found]) -> str:
 
 
 def converted(conversion: Conversion) -> str:
-    lines = ["The mlx-swap registry, converted from llama-swap's. That listens on port 8080, and this on 8000."]
+    lines = [
+        "The mlx-swap registry, converted from llama-swap's.",
+        "That listens on port 8080 of every address, and this on 127.0.0.1:8000, unless you set `host` and `port`.",
+    ]
     if conversion.notes:
         lines += ["", "Not carried over:", *(f"- {note}" for note in conversion.notes)]
     comments = ("".join(each if each.isprintable() else "?" for each in line) for line in lines)

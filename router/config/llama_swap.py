@@ -14,7 +14,6 @@ from pydantic import ValidationError
 from router.config import checks, document, words
 from router.config.macros import Macros
 from router.config.problems import ConfigError
-from router.config.resolved import is_loopback
 from router.config.schema import Settings
 from router.config.variables import PORT
 
@@ -23,13 +22,14 @@ _BY_BUDGET = "models stay loaded side by side while they fit memory_budget. Give
 _NO_COUNTERPART = {
     "groups": _BY_BUDGET,
     "matrix": _BY_BUDGET,
-    "profiles": _BY_BUDGET,
+    "routing": _BY_BUDGET,
     "startPort": "each command gets a free port",
     "logLevel": "use `serve --log-level`",
     "cmdStop": "a worker gets SIGTERM, so a container must run attached, and needs `memory` since it can't be measured",
     "unlisted": "every model is listed",
     "stripParams": "a request's fields are passed on",
 }
+_RELATIVE_PATH = re.compile(r"(?P<flag>-[\w-]+=)?(?P<path>[^/~$-].*[/.].*)")
 _SECONDS = re.compile(r"-?\d{1,9}(\.\d+)?")
 
 
@@ -75,8 +75,8 @@ class _LlamaSwapReader:
     def convert(self) -> None:
         top, registry = dict(self._source.data), self.result.registry
         macros = Macros(_mapping(top.pop("macros", None), "macros"))
-        if not any(top.get(key) for key in ("groups", "matrix", "profiles")):
-            registry["max_resident_models"] = 1  # without those, llama-swap runs one model at a time
+        if not _runs_several(top):
+            registry["max_resident_models"] = 1
         for theirs, ours in (("healthCheckTimeout", "load_timeout"), ("globalTTL", "idle_ttl")):
             if (seconds := _number(top.pop(theirs, None), theirs)) is not None and seconds > 0:
                 registry[ours] = seconds
@@ -103,7 +103,7 @@ class _LlamaSwapReader:
         macros = macros.of_model(name, _mapping(theirs.pop("macros", None), "macros"))
         command = macros.command(theirs.pop("cmd", None))
         proxy = macros.text(theirs.pop("proxy", None) or "")
-        ours: dict[str, Any] = {"command": _join(self._with_port(place, self._anchored(command), proxy))}
+        ours: dict[str, Any] = {"command": _join(self._with_port(place, list(map(self._anchored, command)), proxy))}
         if variables := [macros.text(each).partition("=") for each in _list(theirs.pop("env", None), "env")]:
             if not all(sign for _, sign, _ in variables):
                 raise ValueError("each line of its env must be NAME=value")
@@ -114,6 +114,8 @@ class _LlamaSwapReader:
             ours["health_path"] = "/v1/models" if path == "none" else "/" + path.removeprefix("/")
         if (seconds := _number(macros.value(theirs.pop("ttl", None)), "ttl")) is not None and seconds >= 0:
             ours["idle_ttl"] = seconds
+        if seconds := _number(macros.value(theirs.pop("healthCheckTimeout", None)), "healthCheckTimeout"):
+            ours["load_timeout"] = seconds
         if most := _number(macros.value(theirs.pop("concurrencyLimit", None)), "concurrencyLimit"):
             ours["max_concurrency"] = most
         if upstream := theirs.pop("useModelName", None):
@@ -170,20 +172,17 @@ class _LlamaSwapReader:
         self._note_rest(("hooks",), hooks)
         self._note_rest(("hooks", "on_startup"), at_start)
 
-    def _anchored(self, command: list[str]) -> list[str]:
-        """A command runs in its registry's folder, so paths that start from the old file's are made absolute."""
-        is_relative = re.compile(r"[^/~$-].*[/.].*|\./.*").fullmatch
-        return [
-            os.path.normpath(self._folder / word) if is_relative(word) and os.path.exists(self._folder / word) else word
-            for word in command
-        ]
+    def _anchored(self, word: str) -> str:
+        """A command runs in its registry's folder, so a path that starts from the old file's is made absolute."""
+        found = _RELATIVE_PATH.fullmatch(word)
+        if found and os.path.exists(path := self._folder / found["path"]):
+            return (found["flag"] or "") + os.path.normpath(path)
+        return word
 
     def _with_port(self, place: tuple[str, str], command: list[str], proxy: str) -> list[str]:
         """The router chooses the port, so a fixed one is replaced."""
         address = urlsplit(proxy.replace(PORT, "0"))
-        if proxy and (
-            not (is_loopback(address.hostname or "") or address.hostname == "0.0.0.0") or address.path.strip("/")
-        ):
+        if proxy and (address.hostname not in ("127.0.0.1", "localhost", "0.0.0.0") or address.path.strip("/")):
             self._note((*place, "proxy"), "a command is reached at 127.0.0.1, with no path. Otherwise use `url`")
         if any(PORT in word for word in command):
             return command
@@ -199,11 +198,19 @@ class _LlamaSwapReader:
 
     def _note_rest(self, place: tuple[str, ...], rest: dict[str, Any]) -> None:
         for key, value in rest.items():
-            if value:
+            if value and value != "false":
                 self._note((*place, key), _NO_COUNTERPART.get(key, "there is no such setting"))
 
     def _note(self, key: tuple[str, ...], message: str) -> None:
         self.result.notes.append(f"{'.'.join(key)} (line {self._source.place(key).rpartition(':')[2]}): {message}")
+
+
+def _runs_several(top: dict[str, Any]) -> bool:
+    """Unless it is told otherwise, llama-swap runs one model at a time."""
+    router = _mapping(_mapping(top.get("routing"), "routing").get("router"), "router")
+    # Its first versions listed models that run together under `profiles`. Later ones keep sets of names there.
+    lists = any(isinstance(each, list) for each in _mapping(top.get("profiles"), "profiles").values())
+    return bool(top.get("groups") or top.get("matrix") or router.get("settings") or lists)
 
 
 def _check(name: str, entry: dict[str, Any]) -> None:

@@ -72,6 +72,30 @@ def test_with_groups_the_budget_decides_and_relative_paths_still_lead_to_their_f
     assert entry.command == ("llama-server", "-m", str(tmp_path / "a.gguf"), "--port", "${PORT}")
 
 
+@pytest.mark.parametrize(
+    ("top", "cap"),
+    [
+        ("routing: {router: {use: group, settings: {groups: {g: {members: [a]}}}}}", 0),
+        ("profiles: {pair: [a, b]}", 0),
+        ("profiles: {work: {pins: {chat: a}}}", 1),
+    ],
+)
+def test_models_run_side_by_side_only_where_they_did(carry, top, cap):
+    config, [note] = carry(top + "\nmodels: {a: {cmd: 'serve ${PORT}'}}")
+    assert config.settings.max_resident_models == cap and note.startswith(top.partition(":")[0])
+
+
+def test_a_models_own_timeout_and_paths_are_carried_over_and_another_address_is_named(carry, tmp_path):
+    (tmp_path / "a.gguf").touch()
+    config, [note] = carry(
+        "models:\n  a:\n    cmd: serve --model=a.gguf ${PORT}\n    proxy: http://127.0.0.2:${PORT}\n"
+        "    healthCheckTimeout: 700\n    unlisted: false"
+    )
+    entry = config.models["a"].entry
+    assert (entry.command[1], entry.load_timeout) == (f"--model={tmp_path}/a.gguf", 700)
+    assert note.startswith("models.a.proxy (line 4)")
+
+
 MULTIPLYING = "{m0: x, " + ", ".join(f"m{n + 1}: '${{m{n}}}${{m{n}}}'" for n in range(30)) + "}"
 
 
