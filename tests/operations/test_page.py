@@ -4,9 +4,9 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.operations.slow_hub import slow_hub
 from tests.support import main_job
 from tests.support.audio import CLIP, CLIP_WORDS
+from tests.support.hub import Hub, fake_model
 from tests.support.router import wait_for
 
 pytestmark = pytest.mark.slow
@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 PATIENCE_MS = 60_000
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;'\"#?%"
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+FAKE_MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 expect.set_options(timeout=PATIENCE_MS)
 
 # The lowest WCAG contrast of any text on the page, against all that is painted behind it.
@@ -37,7 +38,9 @@ LOWEST_CONTRAST = """() => {
 def browser(program):
     path = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-gpu", "--disable-quic", *FAKE_MICROPHONE]
+        )
 
 
 @pytest.fixture
@@ -232,6 +235,19 @@ def test_real_models_can_be_tried_and_what_they_say_stays_text(page, router):
     assert page.locator("main img, main b").count() == 0
 
 
+def test_a_recording_is_sent_when_it_is_done_and_not_when_it_is_cleared(page, router):
+    visit(page, router, models={"a": router.standin("a", kind="stt")})
+    sent = []
+    page.route("**/transcriptions", lambda route: (sent.append(route), route.fulfill(json={"text": "heard"})))
+    page.get_by_label("Model to try").select_option("a")
+    for ending in ("Clear", "Done"):
+        button(page, "Record").dblclick()
+        expect(button(page, "Done")).to_be_visible()
+        button(page, ending).click()
+    expect(page.locator(".said .text")).to_have_text(["Your recording", "heard"])
+    assert len(sent) == 1
+
+
 def test_it_asks_for_a_key_and_offers_only_what_that_key_may_do(page, router):
     visit(page, router, models={"a": router.standin("a")}, api_keys=["secret-user"], admin_keys=["secret-admin"])
     expect(page.get_by_label("API key")).to_be_focused()
@@ -304,16 +320,18 @@ def test_light_and_dark_follow_the_system_and_both_are_legible(page, router):
 
 
 def test_a_download_shows_its_progress(page, router):
-    with slow_hub() as (address, go_on):
-        env = {"HF_ENDPOINT": address, "HF_HOME": str(router.folder), "HF_HUB_CACHE": str(router.folder / "hub")}
-        env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DOWNLOAD_TIMEOUT": "120", "HF_TOKEN": "", "NO_PROXY": "127.0.0.1"}
+    with Hub(router.folder / "huggingface") as hub:
+        hub.publish("some/model", fake_model(large=True))
+        hub.hold()
+        env = hub.env | {"HF_HUB_DOWNLOAD_TIMEOUT": "120"}
         visit(page, router, models={"a": {"model": "some/model"}}, spare_workers=0, env=env)
         button(page, "Load a").click()
-        expect(row(page, "a")).to_contain_text(re.compile("downloading.*21 MB of 42 MB"))
-        expect(page.get_by_role("progressbar", name="Download of a")).to_have_js_property("value", 0.5)
+        expect(row(page, "a")).to_contain_text(re.compile("downloading.*10 MB of 13 MB"))
+        bar = page.get_by_role("progressbar", name="Download of a")
+        assert bar.evaluate("(bar) => bar.value") == pytest.approx(0.84, abs=0.01)
         expect(button(page, "Cancel loading a")).to_be_enabled()
-        go_on.set()
-        expect(page.get_by_role("progressbar")).to_be_hidden()
+        hub.release()
+        expect(bar).to_be_hidden()
 
 
 def test_it_reconnects_by_itself_and_shows_only_the_new_routers_history(page, router):

@@ -39,6 +39,7 @@ function showForm() {
 function clear() {
   running?.abort();
   recorder?.stop();
+  recorder = null;
   messages = [];
   for (const audio of pane.querySelectorAll("audio[src]")) URL.revokeObjectURL(audio.src);
   pane.replaceChildren();
@@ -112,16 +113,19 @@ async function ask(input) {
 }
 
 async function startRecording() {
-  const microphone = await navigator.mediaDevices.getUserMedia({ audio: true });
-  const model = chooser.value;
-  recorder = new MediaRecorder(microphone);
-  recorder.ondataavailable = ({ data }) => {
+  record.disabled = true; // or a second press, while the browser asks for permission, would open the microphone twice
+  const microphone = await navigator.mediaDevices.getUserMedia({ audio: true }).finally(() => (record.disabled = false));
+  const own = (recorder = new MediaRecorder(microphone));
+  own.ondataavailable = ({ data }) => {
     for (const track of microphone.getTracks()) track.stop();
-    recorder = null;
-    if (chooser.value === model && !running) ask(new File([data], "Your recording", { type: data.type }));
+    if (recorder === own) { // and not cleared
+      recorder = null;
+      if (!running) ask(new File([data], "Your recording", { type: data.type }));
+    }
     showForm();
   };
-  recorder.start();
+  own.start();
+  if (uses.get(chooser.value) !== "transcribe") clear(); // another model was chosen while the browser asked
   showForm();
 }
 
@@ -139,7 +143,8 @@ text.addEventListener("keydown", (event) => {
   if (!running) form.requestSubmit();
 });
 send.addEventListener("click", (event) => event.detail > 1 && event.preventDefault()); // or a double click would stop it
-record.addEventListener("click", () => {
+record.addEventListener("click", (event) => {
+  if (event.detail > 1) return;
   if (recorder) recorder.stop();
   else startRecording().catch((error) => say("model", `The microphone can't be used: ${error.message}`));
 });
