@@ -1,3 +1,5 @@
+import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -26,7 +28,7 @@ def kokoro(folder):
 def without(module, tmp_path):
     """An environment in which `module` looks as if it weren't installed."""
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")
-    return {"PYTHONPATH": str(tmp_path)}
+    return {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])}
 
 
 def length(served, **fields):
@@ -85,10 +87,24 @@ def test_espeak_stands_in_where_misaki_cannot_be_installed(folder, tmp_path):
     assert list(tmp_path.rglob("*espeak*")) == []
 
 
+def phonemes_of(*texts, env=None):
+    """Each text has its language's letter first. The process ends as a worker does, without exit hooks."""
+    code = "import os, sys; from workers.audio.tts.phonemes import phonemizer_for\n"
+    code += "for text in sys.argv[1:]: print(phonemizer_for(text[0])(text[2:]))\nos._exit(0)"
+    command = [sys.executable, "-uXutf8", "-c", code, *texts]
+    return subprocess.check_output(command, encoding="utf-8", env=os.environ | (env or {})).splitlines()
+
+
 @pytest.mark.skipif(not find_spec("misaki"), reason="needs misaki, from the kokoro extra")
-def test_english_gets_punctuation_amounts_and_words_with_two_readings_right():
-    # In a process of its own, which ends as a worker does, without exit hooks.
-    code = "import os; from workers.audio.tts.phonemes import *; print(phonemizer_for('a')(input())); os._exit(0)"
-    text = 'I paid $5 to record a "record", twice.'
-    sounds = subprocess.check_output([sys.executable, "-uXutf8", "-c", code], input=text, encoding="utf-8").strip()
-    assert sounds == "ˌI pˈAd fˈIv dˈɑləɹz tə ɹəkˈɔɹd ɐ “ɹˈɛkəɹd”, twˈIs."  # noqa: RUF001
+def test_misaki_gets_punctuation_numbers_and_words_with_two_readings_right():
+    english, unit, spanish = phonemes_of('a I paid $5 to record a "record", twice.', "a 21.5°C", "e Son 1.200, no 2.")
+    assert english == "ˌI pˈAd fˈIv dˈɑləɹz tə ɹəkˈɔɹd ɐ “ɹˈɛkəɹd”, twˈIs."  # noqa: RUF001
+    assert "pYnt" in unit
+    assert "mˈil" in spanish and (spanish.count(","), spanish.count(".")) == (1, 1)  # noqa: RUF001
+
+
+@needs_extra
+def test_espeak_alone_reads_a_number_with_marks_in_it_as_one(tmp_path):
+    texts = ["a It is 21.5, or 1,234.", "a It is twenty-one point five, or one thousand two hundred thirty-four."]
+    digits, spelt = (re.sub("[ ˈˌ]", "", each) for each in phonemes_of(*texts, env=without("misaki", tmp_path)))  # noqa: RUF001
+    assert digits == spelt

@@ -6,11 +6,13 @@ left to itself runs pip for it in the middle of a request.
 
 import importlib
 import importlib.util
+import re
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from workers.audio.upstream import patched
+from workers.audio.upstream import patch, patched
 from workers.contract.installing import install_packages
 from workers.contract.kinds import EXTRA_MODULES
 from workers.errors import WorkerError
@@ -46,6 +48,10 @@ _TAGS = {
     "a": "DT",
 }
 _BEFORE_A_VERB = {"to", "i", "we", "you", "they", "will", "would", "can", "could", "should", "must", "please", "n't"}
+
+# Characters for private use stand in for the marks within a number. eSpeak would stop reading at a NUL.
+_IN_A_NUMBER = re.compile(r"(?<=\d)[.,](?=\d)")
+_HIDDEN, _SHOWN = str.maketrans(".,", "\ue000\ue001"), str.maketrans("\ue000\ue001\0", "., ")
 
 _phonemizers: dict[str, Callable[[str], str]] = {}
 
@@ -89,6 +95,7 @@ def _phonemizer(letter: str) -> Callable[[str], str]:
         g2p = _english(british=letter == "b")
     else:
         g2p = importlib.import_module("misaki.espeak").EspeakG2P(name)
+        _keep_numbers_whole(g2p.backend)
     return lambda text: str(g2p(text)[0] or "")
 
 
@@ -100,12 +107,24 @@ def _espeak(language: str) -> Callable[[str], str]:
     backend = backends.EspeakBackend(
         language, preserve_punctuation=True, with_stress=True, language_switch="remove-flags"
     )
+    _keep_numbers_whole(backend)
     return lambda text: " ".join(backend.phonemize([text])).strip()
+
+
+def _keep_numbers_whole(backend: Any) -> None:
+    """phonemizer cuts a text at every mark before eSpeak sees it, so "21.5" would be read as "twenty-one. Five"."""
+
+    def cut(preserve: Any, lines: list[str]) -> tuple[list[str], Any]:
+        parts, marks = preserve([_IN_A_NUMBER.sub(lambda mark: mark[0].translate(_HIDDEN), line) for line in lines])
+        return [part.translate(_SHOWN) for part in parts], marks
+
+    patch(backend._punctuator, "preserve", lambda preserve: partial(cut, preserve))
 
 
 def _english(british: bool) -> Any:
     spacy, en, espeak = map(importlib.import_module, ["spacy", "misaki.en", "misaki.espeak"])
     fallback = espeak.EspeakFallback(british=british)
+    _keep_numbers_whole(fallback.backend)
     if spacy.util.is_package(TAGGER):
         return en.G2P(british=british, fallback=fallback, unk="")
     tokenize = spacy.blank("en")
