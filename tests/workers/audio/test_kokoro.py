@@ -106,5 +106,5 @@ def test_misaki_gets_punctuation_numbers_and_words_with_two_readings_right():
 @needs_extra
 def test_espeak_alone_reads_a_number_with_marks_in_it_as_one(tmp_path):
     texts = ["a It is 21.5, or 1,234.", "a It is twenty-one point five, or one thousand two hundred thirty-four."]
-    digits, spelt = (re.sub("[ ˈˌ]", "", each) for each in phonemes_of(*texts, env=without("misaki", tmp_path)))  # noqa: RUF001
+    digits, spelt = (re.sub("[ ˈˌ]", "", each) for each in phonemes_of(*texts, env=without("misaki", tmp_path)))
     assert digits == spelt
