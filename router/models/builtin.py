@@ -83,8 +83,8 @@ def _causes(model: Model, checkpoint: Checkpoint, kind: str) -> Iterator[str | N
     prefix = "model" if kind == "chat" else ""  # mlx-lm reads no others
     if not any(path.match(f"{prefix}*.safetensors") and path.parent == folder for path in checkpoint.files):
         yield f"{folder} has no {prefix}*.safetensors, and MLX reads no other weights for a text model"
-    if _is_cut(folder / "tokenizer.json"):
-        yield f"{folder / 'tokenizer.json'} is cut short, or is not JSON. Download it again"
+    for path in filter(_is_cut, (folder / "tokenizer.json", folder / "tokenizer_config.json")):
+        yield f"{path} is cut short, or is not JSON. Download it again"
 
 
 def _why_not_chat(model: Model, checkpoint: Checkpoint, kind: str) -> str | None:

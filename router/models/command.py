@@ -1,5 +1,6 @@
 """What a `command` shows without running it: its program, and the weights that its arguments name."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -30,6 +31,8 @@ def missing(model: Model) -> str | None:
     if not (found := shutil.which(program, path=model.entry.env.get("PATH"))):
         advice = ". Install llama.cpp, as with `brew install llama.cpp`" if command[0] == LLAMA_SERVER else ""
         return f"{command[0]!r} is not a program on PATH, or can't be run{advice}"
+    if (runner := _runner_of(found)) and not os.path.exists(model.base / runner):
+        return f"{found} is a script for {runner!r}, which doesn't exist"
     script = command[1] if len(command) > 1 and _INTERPRETERS.fullmatch(Path(program).name) else ""
     if script.endswith((".py", ".js", ".mjs", ".sh")) and not os.path.exists(model.base / script):
         return f"its command names {model.base / script}, which doesn't exist"
@@ -45,10 +48,21 @@ def missing(model: Model) -> str | None:
     return None
 
 
+def _runner_of(program: str) -> str:
+    """A script outlasts the virtual environment whose Python it names, and Windows's line end spoils that name."""
+    named = re.match(rb"#![ \t]*([^ \t\n]+)", _first_line(program))
+    return os.fsdecode(named[1]) if named else ""
+
+
 def _may_change_folder(program: str) -> bool:
     """A shell script often begins with `cd`, and a relative path then starts from somewhere else."""
-    with open(program, "rb") as file:
-        return Path(program).name in ("sh", "bash", "zsh") or bool(re.match(rb"#!.*\b(ba|z)?sh\b", file.readline(200)))
+    return Path(program).name in ("sh", "bash", "zsh") or bool(re.match(rb"#!.*\b(ba|z)?sh\b", _first_line(program)))
+
+
+def _first_line(program: str) -> bytes:
+    with contextlib.suppress(PermissionError), open(program, "rb") as file:  # one may be run but not read
+        return file.readline(1024)
+    return b""
 
 
 def weights_named(model: Model) -> list[Path]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -13,9 +14,10 @@ from router.models.discover import Found, Place
 
 log = logging.getLogger(__name__)
 
-# A search that takes longer goes on by itself, and nobody waits for it again until it has ended.
+# A search that takes longer goes on by itself, and no listing waits for it again until it has ended.
 PATIENCE_SECONDS = 2.0
 _BATCH = 100
+_POLL_SECONDS = 0.05
 
 
 class Discovery:
@@ -38,6 +40,11 @@ class Discovery:
         if ends := [end for search in self._searches if (end := search.request())]:
             await asyncio.wait(ends, timeout=PATIENCE_SECONDS)
 
+    async def finish_finding(self) -> None:
+        """Wait for the searches that are still turning up new models. A first one may have many headers to read."""
+        while any(search.is_finding for search in self._searches):
+            await asyncio.sleep(_POLL_SECONDS)
+
 
 class _Search:
     def __init__(self, config: Config, place: Place, known: dict[str, Found], on_change: Callable[[], None]) -> None:
@@ -45,6 +52,11 @@ class _Search:
         self.found = {source: each.under(config) for source, each in known.items()}
         self._began: float | None = None
         self._next: asyncio.Future[None] | None = None
+        self._last_find = -math.inf
+
+    @property
+    def is_finding(self) -> bool:
+        return self._began is not None and time.monotonic() - self._last_find < PATIENCE_SECONDS
 
     def request(self) -> asyncio.Future[None] | None:
         """The end of a search that begins now, or after the one under way, which may have passed a new model."""
@@ -70,7 +82,8 @@ class _Search:
         try:
             for each in discover.scan(self._config, self.place, earlier):
                 found[each.source] = each
-                fresh += each.source not in earlier
+                if each.source not in earlier:
+                    fresh, self._last_find = fresh + 1, time.monotonic()
                 if fresh == _BATCH:
                     fresh = 0
                     on_loop(self._take, earlier | found)

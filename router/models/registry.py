@@ -75,6 +75,8 @@ class Registry:
             if target.model.folder or target.model.name in self.models:
                 return target
         await self.refresh()
+        if self._discovery:
+            await self._discovery.finish_finding()
         return self.names.resolve(name)
 
     def is_current(self, model: Model) -> bool:

@@ -31,7 +31,7 @@ def chat(router, name, text="Hello"):
 def test_a_bare_router_lists_and_serves_them_and_a_speech_request_stops_no_chat_model(router, hub, tmp_path):
     shutil.copytree(snapshot(SMOLLM), tmp_path / "Disk [1]/shelf/smol")
     router.start(env=hub.env | {"MLX_SWAP_DISCOVER": str(tmp_path / "Disk [1]")})
-    assert listed(router) == {"shelf/smol"}
+    assert wait_for(lambda: listed(router)) == {"shelf/smol"}
     put_in_cache(hub.cache, "acme/pulled", fake_model())
     assert listed(router) == {"shelf/smol", "acme/pulled"}
     assert not any(model["pid"] for model in router.status()["models"])

@@ -35,6 +35,7 @@ BUILTIN = [
     ({"config.json": b"{}"}, {}, "has no model_type"),
     ({"tokenizer.json": None}, {}, "lacks a tokenizer"),
     ({"tokenizer.json": b'{"model": {"vo'}, {}, "tokenizer.json is cut short"),
+    ({"tokenizer_config.json": b""}, {}, "tokenizer_config.json is cut short"),
     ({"model.safetensors": None, "w.safetensors": safetensors(b"")}, {}, "no model*.safetensors"),
     ({"model.safetensors": None, "pytorch_model.bin": b"x"}, {}, "MLX can't run pytorch_model.bin"),
     (config("novel", "NovelForCausalLM"), {}, "mlx-lm has no architecture 'novel'"),
@@ -104,6 +105,13 @@ def test_a_shell_script_may_find_a_relative_path_in_a_folder_of_its_own(cause, h
     (home / "serve").chmod(0o755)
     assert cause(command=["./serve", "-m", "there.gguf"]) is None
     assert "doesn't exist" in cause(command=["./serve", "-m", "~/gone.gguf"])
+
+
+@pytest.mark.parametrize("runner", ["/gone/venv/bin/python", "/bin/sh\r"])
+def test_a_script_whose_interpreter_is_not_there_is_named(cause, home, runner):
+    write_files(home, {"serve": f"#!{runner}\n".encode()})
+    (home / "serve").chmod(0o755)
+    assert f"a script for {runner!r}" in cause(command=["./serve"])
 
 
 def test_a_gguf_model_says_what_to_install_or_correct(cause, home):

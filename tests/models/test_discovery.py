@@ -19,8 +19,9 @@ from tests.support.tiny_gguf import write_gguf
 
 
 @pytest.fixture
-def start(home):
+def start(home, monkeypatch):
     """A registry in force. Its `profiles` are what a scheduler would know."""
+    monkeypatch.setattr(discovery, "PATIENCE_SECONDS", 120)  # so that a busy machine isn't taken for a slow disk
 
     async def start(registry=None, **settings):
         config = Config(Settings.model_validate({"discover": True} | settings), home / "registry.yaml")
@@ -156,6 +157,26 @@ async def test_a_disk_that_never_answers_holds_up_neither_the_start_nor_other_pl
     finally:
         is_back.set()
     await settle(registry, 2)
+
+
+async def test_a_name_is_not_refused_while_a_long_first_search_still_finds_models(start, home, monkeypatch):
+    for name in "ab":
+        write_files(home / "shelf" / name, fake_model())
+    has_found_one, may_go_on, find = threading.Event(), threading.Event(), discover.find
+
+    def slow_find(model):
+        if model.name == "b":
+            has_found_one.set()
+            may_go_on.wait()
+        return find(model)
+
+    async def give_up(_):
+        await asyncio.to_thread(has_found_one.wait)
+        asyncio.get_running_loop().call_soon(may_go_on.set)
+
+    monkeypatch.setattr(discover, "find", slow_find)
+    monkeypatch.setattr(discovery.Discovery, "refresh", give_up)
+    assert (await (await start(discover=["shelf"])).resolve("b")).name == "b"
 
 
 @pytest.mark.slow
