@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -118,6 +119,9 @@ class _LlamaSwapReader:
             ours["load_timeout"] = seconds
         if most := _number(macros.value(theirs.pop("concurrencyLimit", None)), "concurrencyLimit"):
             ours["max_concurrency"] = most
+        if key := _api_key_in(command):
+            ours["api_key"] = key
+            self._note((*place, "cmd"), "the router sends its --api-key, so only `api_keys` keeps clients out")
         if upstream := theirs.pop("useModelName", None):
             ours["upstream_model"] = macros.text(upstream)
         aliases = [
@@ -211,6 +215,12 @@ def _runs_several(top: dict[str, Any]) -> bool:
     # Its first versions listed models that run together under `profiles`. Later ones keep sets of names there.
     lists = any(isinstance(each, list) for each in _mapping(top.get("profiles"), "profiles").values())
     return bool(top.get("groups") or top.get("matrix") or router.get("settings") or lists)
+
+
+def _api_key_in(command: list[str]) -> str:
+    """llama-swap passes a client's key on to the server, which the router never does."""
+    parts = [part for word in command for part in (word.split("=", 1) if word.startswith("--api-key=") else [word])]
+    return next((value.partition(",")[0] for flag, value in pairwise(parts) if flag == "--api-key"), "")
 
 
 def _check(name: str, entry: dict[str, Any]) -> None:

@@ -96,6 +96,12 @@ def test_a_models_own_timeout_and_paths_are_carried_over_and_another_address_is_
     assert note.startswith("models.a.proxy (line 4)")
 
 
+@pytest.mark.parametrize("flag", ["--api-key ${env.SWAP_KEY}", "--api-key=one,two"])
+def test_a_server_that_wants_a_key_is_sent_it(carry, flag):
+    config, [note] = carry(f"models:\n  a:\n    cmd: llama-server {flag}")
+    assert config.models["a"].entry.api_key == "one" and "`api_keys`" in note
+
+
 MULTIPLYING = "{m0: x, " + ", ".join(f"m{n + 1}: '${{m{n}}}${{m{n}}}'" for n in range(30)) + "}"
 
 
