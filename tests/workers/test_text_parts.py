@@ -1,7 +1,10 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workers.errors import WorkerError
 from workers.text.checkpoint import context_tokens
+from workers.text.request import read_chat
 from workers.text.stops import StopScanner
 
 
@@ -18,3 +21,17 @@ def test_position_scaling_lengthens_the_context_once():
     assert context_tokens({"max_position_embeddings": 32768, "rope_scaling": yarn}) == 131072
     assert context_tokens({"max_position_embeddings": 131072, "rope_scaling": yarn}) == 131072
     assert context_tokens({"model_type": "mamba"}) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("messages", {"messages": [{"role": "user"}] * 50_001}),
+        ("content", {"messages": [{"role": "user", "content": [{"type": "text"}] * 1000}] * 101}),
+        ("documents", {"chat_template_kwargs": {"documents": [{}] * 1025}}),
+    ],
+    ids=["messages", "content", "documents"],
+)
+def test_too_many_items_are_refused_by_their_count(name, fields):
+    with pytest.raises(WorkerError, match=f"items of `{name}`"):
+        read_chat({"messages": [{"role": "user"}], **fields})

@@ -10,8 +10,9 @@ from workers.errors import WorkerError, unsupported
 from workers.fields import JsonFields
 
 MAX_CHOICES = 8
-MAX_MESSAGES = 50_000
-MAX_TOOLS = 1024
+# Counted before anything is validated, which takes time and memory for each item. Some templates take quadratic time
+# over tools and documents.
+MOST_ITEMS = {"messages": 50_000, "content": 100_000, "tools": 1024, "documents": 1024, "logit_bias": 300_000}
 
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -172,8 +173,8 @@ class Reasoning(JsonFields):
 
 
 class ChatRequest(Generation):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    messages: Annotated[list[Message], Field(min_length=1)]
+    tools: list[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -266,8 +267,18 @@ def refuse_unsupported(body: Mapping[str, Any], refusals: Refusals) -> None:
             raise unsupported(f"this value of `{name}`" if harmless else f"`{name}`", advice)
 
 
+def _check_counts(body: Mapping[str, Any]) -> None:
+    messages = body["messages"] if isinstance(body.get("messages"), list) else []
+    inner = (body.get("chat_template_kwargs"), *messages[: MOST_ITEMS["messages"]])
+    holders = [body, *(each for each in inner if isinstance(each, dict))]
+    for name, most in MOST_ITEMS.items():
+        if sum(len(each[name]) for each in holders if isinstance(each.get(name), list | dict)) > most:
+            raise WorkerError(f"Send at most {most:,} items of `{name}` in one request.")
+
+
 def read_chat(body: dict[str, Any]) -> ChatRequest:
     refuse_unsupported(body, _REFUSED_IN_CHAT)
+    _check_counts(body)
     request = ChatRequest.read(body)
     if request.must_call and not request.callable:
         raise WorkerError("`tool_choice` demands a call of a function that isn't in `tools`. Add it there.")
@@ -282,6 +293,7 @@ def read_chat(body: dict[str, Any]) -> ChatRequest:
 
 def read_text(body: dict[str, Any]) -> TextRequest:
     refuse_unsupported(body, _REFUSED)
+    _check_counts(body)
     body = dict(body)
     prompt = body.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
