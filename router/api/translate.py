@@ -1,4 +1,4 @@
-"""The routes of the dialects. Those of Messages are here too, and show the whole way of a translated request."""
+"""The table of the dialects' routes, and the handlers of Messages, which are the simplest to copy from."""
 
 from aiohttp import web
 

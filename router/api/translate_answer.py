@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 from aiohttp import web
 
@@ -67,7 +68,8 @@ class Reply:
         except ApiError as error:
             if self._response is None:
                 raise
-            await self.fail(error)
+            self._call.outcome.status = error.status
+            await self.send(partial(self._writer.fail, error))
         finally:
             if pulse:
                 pulse.cancel()
@@ -110,10 +112,6 @@ class Reply:
         async with self._writing:
             await self._open()
             await self._write(make_events())
-
-    async def fail(self, error: ApiError) -> None:
-        self._call.outcome.status = error.status
-        await self.send(lambda: self._writer.fail(error))
 
     async def _open(self) -> None:
         if self._stream and self._response is None:

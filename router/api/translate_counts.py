@@ -1,6 +1,6 @@
 """Questions that the router itself puts to a model on a client's behalf."""
 
-import orjson
+import re
 
 from router.api.calls import ask
 from router.api.service import Service
@@ -13,12 +13,16 @@ from router.errors import ApiError
 from router.proxy.body import Body
 from router.proxy.call import Call
 
+_COUNT = re.compile(rb'{"count":(\d+)')  # the tokens that follow it may be megabytes
+
 
 async def count_tokens(service: Service, call: Call, chat_request: Body) -> int:
     if call.target.model.builtin:
         async with ask(service, call.name, "/tokenize", chat_request, within=call) as answer:
             await raise_refusal(answer)
-            return int(orjson.loads(await read_small(answer))["count"])
+            found = _COUNT.match(await read_small(answer))
+        assert found
+        return int(found[1])
     # Servers agree on no route that counts a chat's tokens, but all report them with an answer.
     async with empty_body(service) as shortest:
         await _limit_to_one_token(chat_request, shortest)

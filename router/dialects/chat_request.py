@@ -230,6 +230,9 @@ def encode(destination: Destination, fields: Json, **last: Any) -> bytes:
     fields = without_nulls(fields)
     if destination.builtin and not destination.has_token_limit:
         fields.setdefault("max_tokens", NO_LIMIT)  # an agent that sets no limit can't recover from a cut answer
+    if not destination.builtin and isinstance(named := fields.get("tool_choice"), dict):  # llama-server ignores this
+        only = [tool for tool in fields["tools"] if tool["function"]["name"] == named["function"]["name"]]
+        fields |= {"tools": only, "tool_choice": "required", "parallel_tool_calls": False}
     if "max_tokens" in fields and destination.defaults.get("max_completion_tokens"):
         fields["max_completion_tokens"] = fields["max_tokens"]  # or the default would be added, and would win
     if "context_management" in destination.defaults:

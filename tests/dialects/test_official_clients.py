@@ -87,6 +87,15 @@ def test_tokens_are_counted_even_beyond_the_context(clients):
     assert clients.openai.responses.input_tokens.count(model="m", input="a" * 6000).input_tokens == 6000
 
 
+@pytest.mark.slow
+def test_a_prompt_whose_tokens_take_megabytes_to_list_is_counted(router, tmp_path):
+    router.start(models={"m": {"model": str(scripted.build(tmp_path / "model")), "kind": "chat"}}, spare_workers=0)
+    assert (
+        Clients(router).anthropic.messages.count_tokens(model="m", messages=user("a b" * 130_000)).input_tokens
+        == 390_000
+    )
+
+
 def test_a_stop_sequence_ends_a_message_and_is_named(clients):
     fields = {"max_tokens": 99, "stop_sequences": ["a l"]}
     message = clients.anthropic.messages.create(model="m", messages=user("[forever]"), **fields)

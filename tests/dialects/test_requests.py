@@ -290,6 +290,13 @@ def test_ollamas_raw_prompts_and_suffixes_go_to_completions():
     body, plan = from_generate({"prompt": "def f(", "suffix": "):", "options": options}, Destination("m"))
     expected = {"prompt": "def f(", "suffix": "):", "repetition_penalty": 1.2, "repetition_context_size": 64}
     assert plan.path == "/v1/completions" and expected.items() <= json.loads(body).items()
+    assert options.items() <= chat(from_generate, {"prompt": "a", "options": options}, builtin=False).items()
+
+
+@pytest.mark.parametrize(("think", "enabled"), [(None, None), (False, False), ("low", True)])
+def test_a_model_thinks_in_ollamas_api_unless_told_not_to(think, enabled):
+    request = worker.read_chat(chat(from_ollama, {"messages": user("a"), "think": think}))
+    assert request.reasoning is not None and request.template_variables.get("enable_thinking") is enabled
 
 
 def test_tools_that_come_or_go_in_mid_conversation_count():
@@ -308,6 +315,16 @@ def test_allowed_tools_narrow_what_the_model_is_shown():
     choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
     request = chat(from_responses, {"input": "a", "tools": tools, "tool_choice": choice})
     assert ([tool["function"]["name"] for tool in request["tools"]], request["tool_choice"]) == (["b"], "required")
+
+
+def test_another_server_is_told_of_a_named_call_in_words_that_all_of_them_know():
+    document = {
+        "messages": user("a"),
+        "tools": [{"name": "f"}, *MESSAGES.tools],
+        "tool_choice": AS_MESSAGES["tool_choice"],
+    }
+    request = chat(from_messages, document, builtin=False)
+    assert (request["tools"], request["tool_choice"]) == (OLLAMA.tools, "required")
 
 
 def test_compaction_keeps_the_latest_calls_with_their_results_and_its_item_restores_them():

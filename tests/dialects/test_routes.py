@@ -17,25 +17,32 @@ from router.api.translate_store import MOST_RESPONSES, ResponseStore
 from router.errors import ApiError
 from router.proxy.body import Body, Spool
 from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, Clients, events_in, post, said, user
-from tests.support.router import Router
+from tests.support.router import Router, wait_for
 
 IMPATIENT = f"""#!{sys.executable}
 import router.api.translate_answer, router.cli
-router.api.translate_answer.SILENCE_SECONDS = 1.0
+router.api.translate_answer.SILENCE_SECONDS = 0.2
 router.cli.main()
 """
 GUEST, BOUNDED = {"Authorization": "Bearer guest"}, {"Authorization": "Bearer bounded"}
 
 
+def chat_server(folder):
+    command = [sys.executable, str(Path(__file__).with_name("chat_server.py")), "${PORT}", str(folder)]
+    return {"command": command, "memory": "100MB", "apis": ["chat"]}
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("routes")
-    (program := folder / "impatient").write_text(IMPATIENT)
-    program.chmod(0o700)
-    command = [sys.executable, str(Path(__file__).with_name("chat_server.py")), "${PORT}", str(folder)]
-    entry = {"command": command, "memory": "100MB", "apis": ["chat"]}
+    entry = chat_server(folder)
     models = {
-        "m": entry | {"aliases": {"poet": {"temperature": 0.25}}, "upstream_model": "inner"},
+        "m": entry
+        | {
+            "aliases": {"poet": {"temperature": 0.25}},
+            "upstream_model": "inner",
+            "env": {"MLX_VLM_CACHE_HOME": str(folder)},
+        },
         "never": entry,
         "single": entry | {"max_concurrency": 1},
         "native": entry | {"apis": ["chat", "responses", "messages", "ollama"]},
@@ -43,7 +50,7 @@ def served(tmp_path_factory):
     }
     keys = {"admin_keys": ["admin"], "api_keys": ["guest", {"key": "bounded", "models": ["poet"]}]}
     with Router(folder) as router:
-        router.start(program=str(program), key="admin", models=models, spare_workers=0, **keys).load("m")
+        router.start(key="admin", models=models, spare_workers=0, **keys).load("m")
         yield router
         assert "Traceback" not in router.log
 
@@ -57,8 +64,8 @@ def test_a_translated_request_gets_the_aliass_defaults_and_is_counted_once(serve
     before = served.metric("requests_total"), served.metric("requests_total", route=protocol.path, model="m")
     assert said(served, protocol, "poet", "hi", stream=stream).text == "Hello"
     assert {"model": "inner", "temperature": 0.25, "messages": user("hi")}.items() <= received(served).items()
-    after = served.metric("requests_total"), served.metric("requests_total", route=protocol.path, model="m")
-    assert after == (before[0] + 1, before[1] + 1)
+    wait_for(lambda: served.metric("requests_total", route=protocol.path, model="m") == before[1] + 1)
+    assert served.metric("requests_total") == before[0] + 1
 
 
 @pytest.mark.parametrize("path", [RESPONSES.path, MESSAGES.path, "/v1/messages/count_tokens", OLLAMA.path])
@@ -133,7 +140,7 @@ def test_a_workers_death_ends_the_stream_with_that_protocols_error(served, proto
     events = events_in(post(served, protocol, f"doomed-{protocol.name}", "[die]", stream=True).text)
     assert "failed while answering" in protocol.error(events[-1])
     assert protocol is not RESPONSES or events[-2]["response"]["error"]["code"] == "server_error"
-    assert served.metric("requests_total", model=f"doomed-{protocol.name}", status="502") == 1
+    wait_for(lambda: served.metric("requests_total", model=f"doomed-{protocol.name}", status="502") == 1)
 
 
 def test_a_client_that_leaves_frees_the_worker(served, protocol):
@@ -142,10 +149,17 @@ def test_a_client_that_leaves_frees_the_worker(served, protocol):
     served.wait_until("m", in_flight=0)
 
 
-def test_a_silent_stream_gets_signs_of_life_and_then_its_answer_or_its_error(served, threads):
+@pytest.mark.slow
+def test_a_stream_that_is_loading_queued_or_reading_gets_signs_of_life_and_then_its_answer_or_error(router, threads):
+    (program := router.folder / "impatient").write_text(IMPATIENT)
+    program.chmod(0o700)
+    router.start(
+        program=str(program), models={"m": chat_server(router.folder) | {"max_concurrency": 1}}, spare_workers=0
+    )
+
     def listen(protocol, text):
         body = {"model": "m", **protocol.body(text, stream=True)}
-        with served.client.stream("POST", protocol.path, json=body) as response:
+        with router.client.stream("POST", protocol.path, json=body) as response:
             events = (event for line in response.iter_lines() for event in events_in(line))
             seen = []
             while sum(map(protocol.is_sign_of_life, seen)) < 2:
@@ -153,11 +167,10 @@ def test_a_silent_stream_gets_signs_of_life_and_then_its_answer_or_its_error(ser
             yield
             yield [*seen, *events]
 
-    (served.folder / "go").unlink(missing_ok=True)
     streams = [listen(each, "[wait]") for each in (RESPONSES, MESSAGES, OLLAMA)]
     streams.append(listen(RESPONSES, "[wait] [overflow]"))
     list(threads.map(next, streams))
-    (served.folder / "go").touch()
+    (router.folder / "go").touch()
     *answers, refusal = map(next, streams)
     for protocol, events in zip((RESPONSES, MESSAGES, OLLAMA), answers, strict=True):
         assert protocol.streamed(events).text == "Hello"

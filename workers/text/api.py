@@ -66,7 +66,7 @@ class TextApi:
             if error.code != "context_length_exceeded":
                 raise
             return {"count": error.fields["prompt_tokens"], "estimated": True}
-        return {"count": len(prompt.tokens), "tokens": list(prompt.tokens)}
+        return {"count": len(prompt.tokens), "tokens": list(prompt.tokens)}  # the router reads only the first
 
     async def _answer(self, request: WorkerRequest, plan: PreparedPrompt) -> Answer:
         completion = Completion(plan, self._planner.vocabulary, request.model)

@@ -57,8 +57,8 @@ class Template:
             own = tuple(start for start, end in thoughts.items() if end in self._source or in_code or coded)
             self.markup = Markup(calls or TAUGHT, thoughts, wrappers, header_edges, own)
         self._kind, self._arguments = spec.kind, options.chat_template_args
-        can_think = any(self._knows(start, added) for start in self.markup.thoughts)
-        self._defaults = {"enable_thinking": can_think and spec.kind == "chat", **self._arguments}
+        self._can_think = any(self._knows(start, added) for start in self.markup.thoughts)
+        self._defaults = {"enable_thinking": self._can_think and spec.kind == "chat", **self._arguments}
 
     def markup_for(self, request: ChatRequest) -> Markup:
         """A request may name the markers of a model whose own aren't recognised."""
@@ -75,7 +75,7 @@ class Template:
 
     def variables_for(self, request: ChatRequest) -> dict[str, Any]:
         """A `reasoning` object that names no effort turns thinking on, unless the model's entry turns it off."""
-        hint = {"enable_thinking": True} if request.reasoning else {}
+        hint = {"enable_thinking": self._can_think} if request.reasoning else {}
         roles = {"role_mapping": request.role_mapping} if self._is_transcript else {}
         return self._defaults | hint | self._arguments | request.template_variables | roles
 

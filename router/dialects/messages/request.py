@@ -171,10 +171,10 @@ def _set_thinking(fields: Json, thinking: JsonObject, effort: str | None, destin
     """In this protocol a model thinks only when asked to. Returns whether it was."""
     if kind := thinking.get("type", str):
         thinks = kind != "disabled"
-    else:
-        asked = fields.get("chat_template_kwargs", {}).get("enable_thinking")
-        thinks = bool(fields.get("reasoning_effort", "none") != "none" if asked is None else asked)
-    if kind or destination.builtin:  # another server may refuse a field that it doesn't know
+    else:  # by one of chat's fields, which the worker will read
+        has_effort = fields.get("reasoning_effort", "none") != "none" or "reasoning" in fields
+        thinks = bool(fields.get("chat_template_kwargs", {}).get("enable_thinking", has_effort))
+    if kind or (destination.builtin and not thinks):  # another server may refuse a field that it doesn't know
         chat.set_thinking(fields, thinks)
     if thinks:
         fields |= without_nulls({"thinking_budget": thinking.integer("budget_tokens", 0), "reasoning_effort": effort})

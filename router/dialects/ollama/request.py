@@ -116,6 +116,10 @@ def _fields(request: JsonObject, destination: Destination) -> Json:
         "logprobs": request.get("logprobs", bool) or None,
         "top_logprobs": request.integer("top_logprobs", 0, 20) or None,
     }
+    if destination.builtin:
+        fields.setdefault("reasoning", {})  # in this protocol, a model that can think does so by default
+    else:  # llama-server knows these two only by Ollama's names
+        own |= {name: options.fields.get(name) for name in ("repeat_penalty", "repeat_last_n")}
     fields |= without_nulls(own)
     if isinstance(level := request.fields.get("think"), str):
         fields["reasoning_effort"] = level

@@ -76,7 +76,7 @@ def _messages(request: JsonObject) -> tuple[list[Json], bool]:
         else:
             _add_item(conversation, item)
     messages = conversation.finish()
-    if not (messages or request.get("instructions", str) or request.get("previous_response_id", str)):
+    if not messages and not any(request.get(name, str) for name in ("instructions", "previous_response_id")):
         raise request.invalid("input", "must be a string, or a list with at least one message")
     return messages or [{"role": "user", "content": ""}], is_compacted  # many templates demand a user's turn
 

@@ -42,9 +42,9 @@ def plan(tmp_path_factory):
     engine = SimpleNamespace(processor=None, config={}, context_tokens=None, vocabulary_size=scripted.WIDTH)
     engine.tokenizer, engine.end_tokens = AutoTokenizer.from_pretrained(folder), frozenset({0})
 
-    def plan(template, messages, arguments=(), **fields):
+    def plan(template, messages, arguments=(), kind="chat", **fields):
         options = ChatOptions(chat_template=template, chat_template_args=dict(arguments))
-        spec = LoadSpec("m", "chat", str(folder), "")
+        spec = LoadSpec("m", kind, str(folder), "")
         planner = Planner(engine, options, spec, Allowance(print, print))
         found = planner.chat(read_chat({"messages": messages, **fields}), bool)
         prompt = found.orders[0].prompt
@@ -90,6 +90,7 @@ def test_only_a_marker_that_ends_the_prompt_opens_the_reasoning(plan):
     assert plan(template, talk("user:<think> A"), reasoning_effort="none").section == "opening"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
@@ -104,7 +105,8 @@ def test_only_a_marker_that_ends_the_prompt_opens_the_reasoning(plan):
     ids=str,
 )
 def test_thinking_follows_the_request_and_then_the_entry(plan, fields, expected):
-    assert plan("{{ enable_thinking }} {{ reasoning_effort }}", talk("user:A"), **fields).text == expected
+    template = "{# <think> #}{{ enable_thinking }} {{ reasoning_effort }}"
+    assert plan(template, talk("user:A"), kind="vlm", **fields).text == expected
 
 
 def test_a_model_without_a_tool_format_is_shown_its_tools_calls_and_results_as_text(plan):
