@@ -67,6 +67,7 @@ def test_a_language_model_reranks_with_an_instruction_and_within_the_length_opti
     assert plain["results"] != told["results"]
 
 
+@pytest.mark.slow
 def test_mlx_vlms_classes_take_the_pooling_that_they_are_given(model):
     tokens, mask = mx.array([[5, 6, 7]]), mx.ones((1, 3), mx.int32)
     first, last = (
