@@ -7,7 +7,15 @@ import argparse
 import sys
 import tempfile
 
-from tests.bench import conversation_speed, dialect_speed, inference_speed, priority_speed, proxy_speed, swap_speed
+from tests.bench import (
+    conversation_speed,
+    dialect_speed,
+    inference_speed,
+    priority_speed,
+    proxy_speed,
+    reload_speed,
+    swap_speed,
+)
 from tests.support.router import Router
 
 BENCHMARKS = {
@@ -26,6 +34,7 @@ BENCHMARKS = {
         inference_speed.transcription,
         priority_speed.urgent_turn,
         priority_speed.pipeline,
+        reload_speed.tight_reloads,
         proxy_speed.large_registry,
         proxy_speed.idle,
     )
