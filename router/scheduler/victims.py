@@ -54,8 +54,13 @@ def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
     if worker.is_leaving_for_good:
         return True
     # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
-    if worker.growth and (rival := worker.growth.waiter) and rival.order < waiter.order and worker.is_held_up:
+    rival = worker.growth.waiter if worker.growth and worker.is_held_up else None
+    if rival and rival.order < waiter.order:
         return False
+    # Their order allows for priority, and neither works until the later has given way. It stops being held up as soon
+    # as it begins to, which must not end its drain.
+    if waiter.purpose is Purpose.GROWTH and (rival or (victim.state is State.DRAINING and victim in waiter.blockers)):
+        return True
     return _has_outwaited_higher_work(table, waiter, victim, worker)
 
 

@@ -272,3 +272,32 @@ def test_a_want_that_comes_just_before_its_lease_drains_a_busy_neighbour_all_the
     world.ask("a", uncapped=True)
     world.wait(2)
     assert world.state("b") == "draining"
+
+
+def test_of_two_that_wait_on_each_other_aged_low_work_does_not_sit_out_the_others_priority():
+    world = budget(5, "a", "b")
+    world.run("a", priority="low")
+    world.wait(100)
+    for _ in range(2):
+        world.run("b", priority="high")
+    world.want("b", 4, waiting=2)
+    world.want("a", 3, waiting=1)
+    world.wait(2)
+    assert world.process("b").allow.make_way
+    world.hand_back("b")
+    assert world.state("b") == "draining"
+    world.rest("b", 2)
+    assert (allowed(world, "a"), world.stops) == (3, [])
+
+
+def test_a_backlog_that_waits_for_memory_gets_no_time_to_make_its_load_worthwhile():
+    world = budget(4, *(profile(name, 2, max_concurrency=1) for name in "ab"))
+    for name in "aaabbb":
+        world.ask(name)
+        world.wait(2)
+    for name in "ab":
+        world.ready(name)
+    for name in "ba":
+        world.want(name, 3, waiting=1)
+    world.wait(2)
+    assert world.process("b").allow.make_way
