@@ -10,6 +10,7 @@ from router.api.service import Service
 from router.api.translate_answer import Reply, json_response, speaks
 from router.api.translate_body import destination_of, empty_body, json_body, slimmed
 from router.api.translate_counts import complete, count_tokens
+from router.api.translate_sealed import unsealed
 from router.dialects.responses import compaction
 from router.dialects.responses.answer import ResponsesWriter
 from router.dialects.responses.request import CLOSING, ResponsesPlan, translate
@@ -54,9 +55,9 @@ async def count(request: web.BaseRequest, service: Service) -> web.StreamRespons
 
 async def _translate_into(body: Body, service: Service, call: Call) -> ResponsesPlan:
     """A stored conversation goes in as the bytes that it was sent as before, so it is never parsed again."""
-    destination = destination_of(call)
+    destination, env = destination_of(call), call.target.model.entry.env
     async with slimmed(json_body(call)) as slim:
-        text, plan = await slim.apply(lambda document: translate(document, destination))
+        text, plan = await slim.apply(lambda document: translate(unsealed(document, env), destination))
         await slim.write(text[: plan.conversation_at], body)
         conversation_at = body.size
         if plan.previous_id:

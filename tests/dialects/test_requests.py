@@ -205,10 +205,13 @@ def test_no_field_that_a_worker_honours_or_refuses_is_dropped_on_the_way(protoco
         assert any(outcome(**{name: value}) not in (outcome(), "invalid_request") for value in values), name
 
 
-def test_an_aliass_rule_for_compaction_is_not_left_for_the_worker_to_refuse():
+def test_an_aliass_defaults_can_ask_for_compaction_and_do_not_spoil_its_summary():
     defaults = {"context_management": AS_RESPONSES["context_management"]}
+    defaults |= {"response_format": {"type": "json_object"}, "enable_thinking": True}
     body, plan = from_responses({"input": "a"}, Destination("m", defaults=defaults))
     assert plan.compact_at_tokens == 1000 and worker.read_chat(defaults | json.loads(body))
+    question = worker.read_chat(defaults | json.loads(compaction.summary_request(json.loads(body), 1000)[0]))
+    assert (question.answer_schema, question.template_variables) == (None, {"enable_thinking": False})
 
 
 CALLED = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": {"city": "Paris"}}

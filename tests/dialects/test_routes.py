@@ -12,6 +12,7 @@ import ollama
 import openai
 import psutil
 import pytest
+from cryptography.fernet import Fernet
 
 from router.api.translate_store import MOST_RESPONSES, ResponseStore
 from router.errors import ApiError
@@ -222,6 +223,22 @@ def test_a_long_conversation_is_compacted_when_asked_and_carried_on_either_way(s
     for text, previous in (history + response["output"] + user("next"), None), ("next", response["id"]):
         answer = post(served, RESPONSES, "m", text, context_management=rule, previous_response_id=previous).json()
         assert received(served)["messages"] == expected and len(answer["output"]) == 1
+
+
+def test_a_compaction_item_of_release_36e81e9_is_read_with_its_key(served):
+    items = [  # as that release sealed them
+        {"role": "developer", "content": "Be kind.", "type": "message"},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Handoff"}]},
+        {"role": "user", "content": "new", "type": "message"},
+    ]
+    key = Fernet.generate_key()
+    token = Fernet(key).encrypt(json.dumps({"version": 1, "model": "m", "tenant": None, "items": items}).encode())
+    item = {"type": "compaction", "encrypted_content": f"mlx-vlm.compaction.v1.{token.decode()}"}
+    history = [*user("old"), item, {"role": "assistant", "content": "Yes"}, *user("next")]
+    assert "compaction.key" in RESPONSES.error(post(served, RESPONSES, "m", history).json())
+    (served.folder / "compaction.key").write_bytes(key)
+    assert said(served, RESPONSES, "m", history).text == "Hello"
+    assert [each["content"] for each in received(served)["messages"]] == ["Be kind.", "Handoff", "new", "Yes", "next"]
 
 
 def test_another_server_counts_tokens_by_answering_with_one(served):

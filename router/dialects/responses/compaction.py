@@ -19,6 +19,13 @@ _REQUEST = (
     "names, figures and open tasks. Answer with the summary alone."
 )
 _HEADING = "This is a summary of the conversation so far:"
+# An alias's defaults reach every request to its model. These undo the ones that would spoil a summary.
+_PLAIN = {
+    "context_management": [],
+    "response_format": {"type": "text"},
+    "chat_template_kwargs": {"enable_thinking": False},
+    "stop": [],
+}
 
 
 def summary_request(chat_request: Json, threshold_tokens: int) -> tuple[bytes, bool]:
@@ -27,6 +34,7 @@ def summary_request(chat_request: Json, threshold_tokens: int) -> tuple[bytes, b
     conversation = Conversation(system + older)
     conversation.say("user", [text_part(_REQUEST)])
     fields = {"model": chat_request["model"], **STREAMED, "temperature": 0, "reasoning_effort": "none"}
+    fields |= {name: value for name, value in _PLAIN.items() if name in chat_request}
     limit = max(64, min(MOST_SUMMARY_TOKENS, threshold_tokens // 4))
     return dump({**fields, "max_tokens": limit, "messages": conversation.finish()}), bool(older)
 
