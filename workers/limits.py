@@ -36,6 +36,11 @@ def working_set_bytes() -> int | None:
     return int(mx.device_info()["max_recommended_working_set_size"])
 
 
+def fuses_attention(head_size: int) -> bool:
+    """Metal computes attention for heads of some sizes without ever holding the scores."""
+    return mx.metal.is_available() and head_size in (64, 80, 128)
+
+
 def begin_load(wired_limit_bytes: int) -> None:
     global _bytes_before_load
     _bytes_before_load = _process.memory_info().rss

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from workers import limits
 from workers.allowance import Abandoned, Verdict
 from workers.host import Host
 
@@ -20,7 +21,6 @@ IDLE_SECONDS = 0.5
 PRIORITY_SECONDS = 2
 # For tokenizing, and for what malloc keeps beside MLX's arrays.
 STEP_OVERHEAD_BYTES = 16 * 2**20
-_FUSED_HEAD_SIZES = (64, 80, 128)
 
 T = TypeVar("T")
 Cancelled = Callable[[], bool]
@@ -91,7 +91,7 @@ class Batches:
         self._token_bytes = 4 * (12 * width + 4 * (config.get("intermediate_size") or 4 * width))
         heads = config.get("num_attention_heads") or 16
         # Each head scores each pair of tokens. Where Metal's kernel does that, only the mask has an entry for a pair.
-        is_fused = mx.metal.is_available() and (config.get("head_dim") or width // heads) in _FUSED_HEAD_SIZES
+        is_fused = limits.fuses_attention(config.get("head_dim") or width // heads)
         is_fused = is_fused and config.get("model_type") != "mpnet"  # whose mask holds a bias for each head
         self._pair_bytes = 4 * 3 * (1 if is_fused else heads)
         self._correction = 1.0

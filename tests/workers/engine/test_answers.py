@@ -24,6 +24,19 @@ def test_answers_that_come_and_go_in_a_batch_are_those_that_each_would_get_alone
         assert order.index(answers[5]) < len(order) - order[::-1].index(answers[2]), "they ran one after another"
 
 
+MAMBA = {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 8}
+BIGCODE = {"n_embd": 32, "n_layer": 1, "n_inner": 32, "n_head": 2, "n_positions": 64, "layer_norm_epsilon": 1e-5}
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("mamba", MAMBA), ("gpt_bigcode", BIGCODE)])
+def test_a_model_that_mishandles_padding_gets_none(family, sizes, checkpoint, reference):
+    folder, prompts = checkpoint(model_type=family, **sizes, num_key_value_heads=None), [prompt(5), prompt(9, 1)]
+    with Rig(folder) as rig:
+        with rig.paused():
+            answers = [rig.ask(each) for each in prompts]
+        assert [answer.tokens for answer in answers] == [reference(folder, each) for each in prompts]
+
+
 @everywhere
 def test_a_later_turn_reads_only_what_is_new(kind, shape, checkpoint, reference):
     first = prompt(50)

@@ -1,7 +1,7 @@
 """Everything below the tokens: loading with mlx-lm or mlx-vlm, the batch, memory, and cached and saved prompts.
 
     interface                        what the chat API sees; `threaded` implements it
-    backend, lm, vlm                 what differs between the two libraries
+    backend, lm, vlm, vlm_*          what differs between the two libraries
     loop                             the inference thread, and what it does when memory runs out
     admission, prefill, answering    the three stages of a `job`, which share the `floor`
     batch, sampling, caches          one step of the answers
@@ -21,7 +21,12 @@ from workers.text.engine.interface import Engine, EngineSettings
 # The largest parts of each library's own imports come first, so that a load can cut in between them.
 _IMPORTS = {
     "chat": ("mlx_lm", f"{__name__}.lm"),
-    "vlm": ("transformers.processing_utils", "transformers.models.auto.processing_auto", "mlx_vlm", f"{__name__}.vlm"),
+    "vlm": (
+        "transformers.processing_utils",
+        "transformers.models.auto.processing_auto",
+        "mlx_vlm",
+        f"{__name__}.vlm_loading",
+    ),
 }
 
 

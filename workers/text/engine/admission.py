@@ -78,6 +78,8 @@ class Admission:
 
     def _has_place(self, job: Job) -> bool:
         floor, settings = self._floor, self._floor.backend.settings
+        if floor.backend.is_solitary:
+            return not floor.running
         # A lower prompt that is being read gives way, so it takes no place from this one.
         lower = sum(other.rank > job.rank for other in floor.reading)
         return (

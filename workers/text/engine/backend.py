@@ -7,7 +7,7 @@ from typing import Any
 
 from workers.errors import unsupported
 from workers.text.engine import caches
-from workers.text.engine.interface import EngineSettings, Media, Prompt
+from workers.text.engine.interface import EngineSettings, Media, Order, Prompt
 from workers.text.engine.job import Job
 from workers.text.engine.keys import PromptKey
 
@@ -16,12 +16,14 @@ DEFAULT_QUANTIZED_KV_START = 5000
 
 
 class Backend(ABC):
-    """Constructing one loads the model. All but `prepare` and `key_of` run on the thread that did."""
+    """Constructing one loads the model. Only `check`, `key_of` and preparing may run on another thread."""
 
     tokenizer: Any
     processor: Any = None
     end_tokens: frozenset[int]
     reads_together = False  # whether `read` takes several prompts at once
+    can_batch = True  # whether answers may take their steps together
+    is_solitary = False  # whether it runs one request at a time, and no request's cache serves another
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
@@ -65,6 +67,9 @@ class Backend(ABC):
 
     def embed(self, job: Job) -> None:
         raise NotImplementedError
+
+    def check(self, order: Order) -> None:  # noqa: B027
+        """Raises WorkerError if it asks for something that this model can't do."""
 
     def key_of(self, prompt: Prompt) -> PromptKey | None:
         return PromptKey.of(prompt.tokens)

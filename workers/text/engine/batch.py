@@ -1,7 +1,6 @@
 """Answers that take their steps together."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import mlx.core as mx
 
@@ -61,6 +60,7 @@ class Batch:
             first.shares = None
             if first.position >= self._backend.quantized_from:
                 self._backend.quantize(first.layers)
+        caches.grow_by(self._merged, max(16, self.width_tokens // 2))
         self._steps += 1
         if self._steps % EVALUATE_STEPS == 0:
             caches.evaluate(self._layers)
@@ -106,10 +106,11 @@ class Batch:
         """Each that `keeps_cache` gets its own back."""
         staying = [row for row, job in enumerate(self.jobs) if job not in leaving]
         rows = [row for row, job in enumerate(self.jobs) if job in leaving and keeps_cache(job)]
-        merged: list[Any] = self._merged
+        rows += staying if len(staying) == 1 else []
+        merged = self._merged
         for index, layer in enumerate(merged):
-            for row in rows + (staying if len(staying) == 1 else []):
-                self.jobs[row].layers.append(caches.detach(layer.extract(row)))
+            for row, own in zip(rows, caches.take_rows(layer, rows), strict=True):
+                self.jobs[row].layers.append(own)
             if len(staying) > 1:
                 layer.filter(mx.array(staying))
                 caches.evaluate(layer)

@@ -80,11 +80,29 @@ def cut(layer: Any, tokens: int) -> Any:
     return layer
 
 
+def grow_by(layers: Layers, tokens: int) -> None:
+    """Have a batch's cache make room for no more than this at a time. Every change of rows copies that room too."""
+    for part in parts(layers):
+        if type(part).__name__ == "BatchKVCache":
+            part.step = min(tokens, GROWTH_TOKENS)
+
+
+def take_rows(layer: Any, rows: Iterable[int]) -> list[Any]:
+    """Copies of these rows of a batch's layer. They are computed together, since each wait for MLX takes time."""
+    taken = [_tightened(layer.extract(row)) for row in rows]
+    evaluate(taken)
+    return taken
+
+
 def detach(layer: Any) -> Any:
+    evaluate(_tightened(layer))
+    return layer
+
+
+def _tightened(layer: Any) -> Any:
     """Give each array a buffer of its own size. A slice would keep all of what it was cut from alive."""
     for part in parts([layer]):
         for name, value in vars(part).items():
             if isinstance(value, mx.array | list | tuple):
                 vars(part)[name] = tree_map(lambda x: mx.contiguous(x) if isinstance(x, mx.array) else x, value)
-    evaluate(layer)
     return layer

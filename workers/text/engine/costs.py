@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from workers import limits
 from workers.text.engine import caches
 from workers.text.engine.interface import Media
 
@@ -18,8 +19,6 @@ MARGIN = 1.15
 MEASURED_FROM_BYTES = 8 * 2**20
 # How many arrays of a layer's width are alive at once, for each token.
 LIVE_ACTIVATIONS = 4
-# Metal computes attention for heads of these sizes without ever holding the scores.
-_FUSED_HEAD_SIZES = (64, 80, 128)
 # For audio, and for a vision model of unknown shape: the work as a multiple of the input.
 _ENCODER_EXPANSION = 64
 
@@ -67,7 +66,7 @@ class Tower:
 
     def numbers(self, tokens: int, context_tokens: int, is_fusable: bool = True) -> int:
         """How many numbers are alive at once while `tokens` each attend to `context_tokens`."""
-        is_fused = is_fusable and mx.metal.is_available() and self.head_size in _FUSED_HEAD_SIZES
+        is_fused = is_fusable and limits.fuses_attention(self.head_size)
         return tokens * (LIVE_ACTIVATIONS * self.width + (0 if is_fused else 2 * self.heads * context_tokens))
 
 

@@ -99,6 +99,13 @@ class Order:
     num_draft_tokens: int | None = None
     priority: str = "normal"
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether each token depends on the model's logits alone, and nothing but the token is wanted."""
+        sampler = self.sampler
+        is_penalized = sampler.presence_penalty or sampler.frequency_penalty or sampler.repetition_penalty not in (0, 1)
+        return not (is_penalized or sampler.logit_bias) and self.guide is None and self.alternatives is None
+
 
 @dataclass(frozen=True)
 class Admitted:

@@ -24,14 +24,15 @@ class Job:
         order: Order,
         deliver: Callable[[Event], None],
         host: Host,
-        key: PromptKey | None,
         end_tokens: frozenset[int],
         context_tokens: int | None,
     ) -> None:
-        self.order, self._deliver, self._host, self._end_tokens = order, deliver, host, end_tokens
-        self.key = key  # None if its cache is of no use to another prompt
+        """`end_tokens` are the model's own, for an order that names none."""
+        self.order, self._deliver, self._host = order, deliver, host
+        self._end_tokens = end_tokens if order.end_tokens is None else order.end_tokens
+        self.key: PromptKey | None = None  # None if its cache is of no use to another prompt
         self.rank = PRIORITIES.index(order.priority)
-        self.chooser = Chooser(order, end_tokens)
+        self.chooser = Chooser(order, self._end_tokens)
         self.tokens = list(order.prompt.tokens)  # the prompt, then the answer so far
         self.prompt_tokens = len(self.tokens)
         self.most_tokens = min(self.prompt_tokens + (order.max_tokens or math.inf), context_tokens or math.inf)

@@ -51,6 +51,7 @@ class LmBackend(Backend):
         self.end_tokens = frozenset(token for token in ends if token is not None)
         self._depth = len(make_prompt_cache(self._model))
         self.reads_together = self._draft is None
+        self.can_batch = config["model_type"] != "gpt_bigcode"  # it can't number the tokens of a batch
         if self._draft is not None:
             if not caches.can_cut(self.new_cache()):
                 raise ValueError("draft_model can't be used where either model is recurrent. Leave the option out.")
@@ -80,6 +81,7 @@ class LmBackend(Backend):
         lengths = [len(row) for row in rows]
         padding = [max(lengths) - length for length in lengths]
         layers = [each[0].merge(each) for each in zip(*(job.layers for job in jobs), strict=True)]
+        caches.grow_by(layers, max(lengths))
         for layer in layers if any(padding) else ():
             layer.prepare(lengths=lengths, right_padding=padding)
         self._forward(mx.array([row + [0] * count for row, count in zip(rows, padding, strict=True)]), layers)
@@ -87,8 +89,8 @@ class LmBackend(Backend):
         while layers:
             layer = layers.pop()
             layer.finalize()
-            for row, job in enumerate(jobs):
-                job.layers[len(layers)] = caches.detach(layer.extract(row))
+            for job, own in zip(jobs, caches.take_rows(layer, range(len(jobs))), strict=True):
+                job.layers[len(layers)] = own
 
     def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
         return self._forward(inputs, layers)

@@ -53,8 +53,6 @@ class Chooser:
         )
         sizes = (sampler.repetition_context_size, sampler.presence_context_size, sampler.frequency_context_size)
         self._recent_tokens = max(sizes) if all(sizes) else 0  # 0 is all of them
-        # Whether the choice depends on the logits alone, and nothing but the token is wanted.
-        self.is_plain = not self._adjusters and order.guide is None and order.alternatives is None
 
     def pick(self, logits: Any, tokens: Sequence[int]) -> Pick:
         """`logits` is one row, and `tokens` are the prompt and the answer so far."""

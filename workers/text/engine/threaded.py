@@ -73,14 +73,16 @@ class ThreadedEngine:
         return self._backend.preparing_bytes(images, audio, videos)
 
     def submit(self, order: Order, deliver: Callable[[Event], None]) -> Running:
+        backend = self._backend
         try:
             self._check(order)
+            backend.check(order)
         except WorkerError as error:
             self._loop.post(partial(deliver, Failed(error)))
             return _Refused()
-        ends = self.end_tokens if order.end_tokens is None else order.end_tokens
-        key = self._backend.key_of(order.prompt) if self._floor.prompts.most_bytes else None
-        job = Job(order, deliver, self._host, key, ends, self.context_tokens)
+        job = Job(order, deliver, self._host, self.end_tokens, self.context_tokens)
+        job.key = backend.key_of(order.prompt) if self._floor.prompts.most_bytes else None
+        job.is_alone |= not backend.can_batch
         self._loop.post(partial(self._floor.waiting.append, job))
         return job
 
@@ -128,7 +130,9 @@ class ThreadedEngine:
             raise
         self.tokenizer, self.processor, self.end_tokens = backend.tokenizer, backend.processor, backend.end_tokens
         weights_bytes = mx.get_active_memory() - before_bytes
-        cache_bytes = checkpoint.prompt_cache_bytes(spec.path, settings.prompt_cache_bytes)
+        cache_bytes = (
+            0 if backend.is_solitary else checkpoint.prompt_cache_bytes(spec.path, settings.prompt_cache_bytes)
+        )
         store = None
         # If the files changed during the load, there is no telling which of them were read.
         if spec.prompt_store and cache_bytes and identity == self._identity():

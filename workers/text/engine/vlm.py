@@ -5,15 +5,12 @@ test compares the answers with those of its `generate_step`.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 import mlx.core as mx
 from mlx_vlm import utils
 from mlx_vlm.generate import ar, common, dispatch
-from mlx_vlm.generate.diffusion import is_diffusion_model
 from mlx_vlm.kv_quant import kv_bits_for_model
 from mlx_vlm.models.cache import KVCache, make_prompt_cache
 from mlx_vlm.vision_cache import VisionFeatureCache, processed_image_key
@@ -32,15 +29,10 @@ from workers.text.engine.vlm_media import Preparer
 _POSITION_ATTRIBUTES = ("_position_ids", "_rope_deltas")
 # What an encoder made, which every later step attends to and which the cache doesn't hold.
 _ENCODED = ("cross_attention_states", "encoder_outputs")
-
-
-def import_architecture(architecture: str) -> None:
-    with suppress(ImportError):  # the load will say that it is unknown, unless the model brings its own code
-        import_module(f"mlx_vlm.models.{utils.get_model_type({'model_type': architecture})}")
-
-
-def load(spec: LoadSpec, settings: EngineSettings) -> Backend:
-    return VlmBackend(spec, settings)
+# In a batch these attend to the padding, misplace their tokens or fail.
+_UNBATCHED = ("bailing_moe_linear", "gpt_bigcode", "internlm2", "internlm3", "paligemma")
+# These keep a request's adapter or prompt on the model, or read a text differently once an image follows it.
+_SOLITARY = ("falcon_perception", "mllama", "phi4mm", "unlimited_ocr")
 
 
 @dataclass
@@ -56,30 +48,29 @@ class Embedded:
     image_spans: Sequence[tuple[int, int]]  # from `start`; a step must not end inside one
     drafting: Drafting | None
     encoded: dict[str, Any] = field(default_factory=dict)
+    is_stepwise: bool = False  # what follows this stretch can only be read as it was made, a token at a time
 
 
 class VlmBackend(Backend):
-    def __init__(self, spec: LoadSpec, settings: EngineSettings) -> None:
+    def __init__(self, model: Any, processor: Any, spec: LoadSpec, settings: EngineSettings) -> None:
         super().__init__(settings)
-        trusted = spec.trust_remote_code
-        self._model, self.processor = utils.load(spec.path, settings.adapter_path, trust_remote_code=trusted)
-        if is_diffusion_model(self._model):
-            raise ValueError("this is a diffusion model. Run mlx-vlm's own server for it, as a `command`.")
-        self._language = self._model.language_model
+        self._model, self._language = model, model.language_model
+        family = type(model).__module__.removeprefix("mlx_vlm.models.").partition(".")[0]
+        self.can_batch = family not in _UNBATCHED
+        self.is_solitary |= family in _SOLITARY
         self._drafter = None
         if settings.draft_model is not None:
-            self._drafter = Drafter(self._model, settings.draft_model, settings.draft_kind, trusted)
-        for model in (self._model, *([self._drafter.model] if self._drafter else [])):
+            self._drafter = Drafter(model, settings.draft_model, settings.draft_kind, spec.trust_remote_code)
+        for each in (model, *([self._drafter.model] if self._drafter else [])):
             if spec.float32:
-                widen(model)
-            mx.eval(model.parameters())
-        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        ends = utils.resolve_eos_token_ids(getattr(self._model.config, "eos_token_id", None), self.tokenizer)
-        self.end_tokens = frozenset({*ends, *getattr(self.processor, "additional_eos_token_ids", ())})
-        self._preparer = Preparer(self._model.config, self.processor)
+                widen(each)
+            mx.eval(each.parameters())
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        ends = utils.resolve_eos_token_ids(getattr(model.config, "eos_token_id", None), self.tokenizer)
+        self.end_tokens = frozenset({*ends, *getattr(processor, "additional_eos_token_ids", ())})
+        self._preparer = Preparer(model.config, processor)
         self._features = VisionFeatureCache(settings.vision_cache_size or 20)
-        if not self._preparer.takes_media:
-            self.processor = None
+        self.processor = processor if self._preparer.takes_media else None
 
     def prepare(
         self, text: str, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str], sizes: Mapping[str, Any]
@@ -119,42 +110,57 @@ class VlmBackend(Backend):
 
     def unembedded(self, job: Job) -> tuple[int, Media | None] | None:
         state: Embedded | None = job.state
-        # One that was set aside has its answer so far to read, after a prompt with media.
-        if state is not None and (job.position < state.end or state.end >= len(job.tokens) - 1):
+        if state is not None and (job.position < state.end or state.end >= len(job.tokens) - 1 or state.is_stepwise):
             return None
+        # One that was set aside reads its prompt as it did before, and only then its answer so far.
+        if job.position >= job.prompt_tokens:
+            return len(job.tokens) - job.position, None
         media_end = job.prompt_tokens if job.key is None else job.key.media_span.stop
         if (media := job.order.prompt.media) and job.position < media_end:
             return job.prompt_tokens, media
-        return len(job.tokens) - job.position, None
+        return job.prompt_tokens - job.position, None
 
     def embed(self, job: Job) -> None:
         """Media are encoded only if the cache doesn't hold them all already."""
-        _, media = self.unembedded(job) or (0, None)
-        start, end = (0, job.prompt_tokens) if media else (job.position, len(job.tokens))
+        count, media = self.unembedded(job) or (0, None)
+        start = 0 if media else job.position
+        end = start + count
         tokens = mx.array([job.tokens[start:end]])
         self._place(dict.fromkeys(_POSITION_ATTRIBUTES))
         arguments = self._with_media(tokens, media) if media else self._text_only(tokens, job)
+        if arguments is None:
+            self._do_without_resuming(job)
+            return
         vectors = arguments.pop("inputs_embeds")
         spans = ar._prepare_image_prefill(self._language, tokens, arguments)
-        is_aligned = vectors.shape[1] == end - start
+        is_aligned = vectors.shape[1] == count
         prompt = {"input_ids": tokens, "inputs_embeds": vectors, "prompt_cache": job.layers}
         is_divisible = is_aligned and common._chunked_prefill_enabled(self._model, **prompt, prefill_kwargs=arguments)
         can_resume = is_divisible and ar._can_split_prefill(spans, job.position - start)
-        if job.position and job.state is None and not can_resume:
+        if job.position and not can_resume:
             # Its start attends to what follows, so what was cached for another prompt doesn't hold for this one.
-            job.release()
-            job.layers, job.cached_tokens = self.new_cache(), 0
+            self._do_without_resuming(job)
             return
-        if not is_aligned:
-            job.key, job.is_alone = None, True  # its cache's positions are not those of its tokens
+        if not is_aligned or any(name in arguments for name in _ENCODED):
+            job.key, job.is_alone = None, True  # its cache doesn't stand for its tokens alone
         drafting = self._drafter.begin(job) if self._drafter and end == len(job.tokens) else None
         if self._drafter and drafting:
             draft = {"draft_model": self._drafter.model, "draft_kind": self._drafter.kind}
             asked = arguments | drafting.arguments(is_last=True)
             is_divisible &= common._chunked_prefill_enabled(self._model, **prompt, **draft, prefill_kwargs=asked)
-        positions = {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
+        positions = self._positions()
+        if media and positions["_position_ids"] is not None:
+            # GLM-4V looks at its own copy only in the first step, and would number a later step's image as text.
+            arguments.setdefault("position_ids", positions["_position_ids"])
         caches.evaluate([vectors, arguments, positions])
         job.state = Embedded(start, end, vectors, arguments, positions, is_divisible, spans, drafting)
+
+    def _do_without_resuming(self, job: Job) -> None:
+        if job.state is None:
+            job.release()
+            job.layers, job.cached_tokens = self.new_cache(), 0
+        else:
+            job.state.is_stepwise = True
 
     def _with_media(self, tokens: Any, media: Media) -> dict[str, Any]:
         inputs = dict(media.inputs)
@@ -164,7 +170,8 @@ class VlmBackend(Backend):
             cached = {"vision_cache": self._features, "_image_key": processed_image_key(pixels, **inputs)}
         return inputs | _given(self._model.get_input_embeddings(tokens, pixels, mask=mask, **inputs, **cached))
 
-    def _text_only(self, tokens: Any, job: Job) -> dict[str, Any]:
+    def _text_only(self, tokens: Any, job: Job) -> dict[str, Any] | None:
+        """None if the model can't number tokens that follow a cache."""
         cache = {"prompt_cache": job.layers} if getattr(self._model, "uses_prompt_cache_for_embeddings", False) else {}
         arguments = _given(self._model.get_input_embeddings(tokens, None, **cache))
         if job.position:
@@ -172,14 +179,16 @@ class VlmBackend(Backend):
             whole = dict(job.order.prompt.media.inputs if job.order.prompt.media else {})
             whole.pop("position_ids", None)
             if not dispatch._prime_cached_prefix_rope_state(self._model, mx.array([job.tokens]), None, whole):
-                raise ValueError("the positions of the prompt's tokens could not be worked out")
+                return None
             if "position_ids" in whole:
-                arguments["position_ids"] = whole["position_ids"][..., job.position :]
+                arguments["position_ids"] = whole["position_ids"][..., job.position : job.position + tokens.size]
                 arguments["rope_deltas"] = whole["rope_deltas"]
         return arguments
 
     def next_stop(self, job: Job, wanted: int) -> int:
         state: Embedded = job.state
+        if state.is_stepwise:
+            return max(job.position, min(job.position + 1, len(job.tokens) - 1))
         stop = min(wanted, state.end) if state.is_divisible else state.end
         spans = ((state.start + first, state.start + last) for first, last in state.image_spans)
         return max(job.position, next((last for first, last in spans if first < stop < last), stop))
@@ -187,6 +196,10 @@ class VlmBackend(Backend):
     def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> Any:
         (job,), (stop,) = jobs, stops
         state: Embedded = job.state
+        tokens = mx.array([job.tokens[job.position : stop]])
+        if state.is_stepwise:
+            self.decode(tokens, job.layers, jobs)
+            return None
         first, last, length = job.position - state.start, stop - state.start, state.end - state.start
         arguments, vectors = dict(state.arguments), state.vectors
         if last - first < length:
@@ -197,18 +210,17 @@ class VlmBackend(Backend):
         if state.drafting:
             arguments |= state.drafting.arguments(is_last)
         self._place(state.positions)
-        tokens = mx.array([job.tokens[job.position : stop]])
         output = self._language(tokens, cache=job.layers, inputs_embeds=vectors, logits_to_keep=1, **arguments)
         if state.drafting:
             state.drafting.collect(output, is_last)
-        state.positions = {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
+        state.positions = self._positions()
         if not is_last:
             return None
         state.positions["_rope_deltas"] = arguments.get("rope_deltas", state.positions["_rope_deltas"])
         state.vectors, state.arguments = None, {}
         state.encoded = {name: value for name in _ENCODED if (value := getattr(output, name, None)) is not None}
         if state.encoded:
-            job.key, job.is_alone = None, True
+            job.key, job.is_alone, state.is_stepwise = None, True, True
         return output.logits[0, -1] if stop == len(job.tokens) else None
 
     def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
@@ -230,6 +242,9 @@ class VlmBackend(Backend):
         self._place(state.positions)
         state.drafting.add_token(job)
         return True
+
+    def _positions(self) -> dict[str, Any]:
+        return {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
 
     def _place(self, positions: Mapping[str, Any]) -> None:
         for name, value in positions.items():

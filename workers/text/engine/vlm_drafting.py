@@ -23,7 +23,7 @@ class Drafter:
     def tokens_for(self, job: Job) -> int:
         """It chooses several tokens at once, so it can't follow a guide or a penalty."""
         needs_greedy = getattr(self.model, "requires_greedy_sampling", False)
-        if not job.chooser.is_plain or (needs_greedy and not job.chooser.is_greedy):
+        if not job.order.is_plain or (needs_greedy and not job.chooser.is_greedy):
             return 0
         return int(getattr(self.model.config, "block_size", 16))
 
