@@ -114,6 +114,8 @@ class Facts:
     def _wants(self, event: events.Wants) -> None:
         if worker := self._worker(event.worker):
             growth = worker.growth = worker.growth or Growth(worker.allowed_bytes or worker.charged_bytes)
+            if not growth.waiting:
+                growth.waiting_since = self._table.now
             growth.wanted_bytes, growth.waiting = event.size_bytes, event.waiting
             growth.leases = max(1, len(worker.leases))  # a socket's lease may be taken just after its worker has asked
             self._hold(worker, min(event.size_bytes, worker.charged_bytes))

@@ -6,13 +6,16 @@ from router.scheduler import refusals, victims
 from router.scheduler.commands import Allow
 from router.scheduler.line import place_in_line
 from router.scheduler.policies.base import Need
-from router.scheduler.records import Purpose, Row, Waiter, WorkerRecord
+from router.scheduler.records import Growth, Purpose, Row, Waiter, WorkerRecord
 from router.scheduler.room import Plan, cause_for
 from router.scheduler.states import Priority, Reason, State
 from router.scheduler.table import Table
 
 # A worker that asks before it grows works from estimates. They may be off by this share of the budget.
 OVERSHOOT_SHARE = 0.1
+# A worker's other requests may be stuck behind the one that waits for memory, without its having counted them. So it
+# is also taken to be held up when none has ended for this long.
+STANDSTILL_SECONDS = 30.0
 
 
 def waiters(table: Table) -> list[Waiter]:
@@ -24,41 +27,50 @@ def waiters(table: Table) -> list[Waiter]:
         if _target_bytes(table, row, worker) <= worker.allowed_bytes:
             growth.waiter = None
             continue
-        waiter = growth.waiter = growth.waiter or Waiter(row, Purpose.GROWTH, Priority.LOW, table.now, table.now)
+        waiter = growth.waiter = growth.waiter or Waiter(row, Purpose.GROWTH, Priority.LOW, math.inf, math.inf)
         waiter.priority = next((each for each in Priority if worker.running[each]), Priority.NORMAL)
-        # A worker whose requests are ending is getting by, so its wait counts from the last of those.
-        waiter.since = waiter.fair_wait_from = max(waiter.fair_wait_from, *worker.last_ended_at)
-        asked_at = min((ticket.arrived_at for ticket in worker.leases.values()), default=waiter.since)
+        waiter.is_held_up = _is_held_up(table, worker, growth)
+        waiter.since = waiter.fair_wait_from = min(waiter.since, table.now) if waiter.is_held_up else math.inf
+        asked_at = min((ticket.arrived_at for ticket in worker.leases.values()), default=table.now)
         waiter.order = place_in_line(waiter, asked_at, worker.id)
         found.append(waiter)
     return sorted(found, key=lambda waiter: waiter.order)
 
 
+def _is_held_up(table: Table, worker: WorkerRecord, growth: Growth) -> bool:
+    if not (growth.waiting and worker.leases):
+        return False
+    # Requests that it was given since it last asked will soon wait too.
+    if growth.waiting >= min(len(worker.leases), growth.leases):
+        return True
+    return table.is_plan_due(max(growth.waiting_since, *worker.last_ended_at) + STANDSTILL_SECONDS)
+
+
 def place(table: Table, plan: Plan, waiter: Waiter) -> None:
     row, worker = waiter.row, waiter.row.worker
-    if worker is None or row.state is State.STOPPING:
+    if worker is None or worker.growth is None or row.state is State.STOPPING:
         return
     target_bytes = _target_bytes(table, row, worker)
     if row not in plan.claimed:
-        _promise(table, plan, waiter, worker, target_bytes)
+        _promise(table, plan, waiter, target_bytes)
     # A victim is promised nothing, but may use what is free meanwhile, as all of its charge is about to come back.
     reach_bytes = target_bytes if row in plan.claimed else plan.sizes[row]
     added_bytes = int(min(reach_bytes - worker.charged_bytes, plan.now.size_bytes))
     if added_bytes > 0 and plan.system_has_room(waiter, added_bytes):
         plan.now.size_bytes -= added_bytes
         worker.allowed_bytes = worker.charged_bytes + added_bytes
-        waiter.since = waiter.fair_wait_from = table.now
+        waiter.since = waiter.fair_wait_from = worker.growth.waiting_since = table.now
         table.replan = True
     else:
         worker.allowed_bytes = min(target_bytes, worker.charged_bytes)  # what it has been measured at is its own
 
 
-def _promise(table: Table, plan: Plan, waiter: Waiter, worker: WorkerRecord, target_bytes: int) -> None:
+def _promise(table: Table, plan: Plan, waiter: Waiter, target_bytes: int) -> None:
     row = waiter.row
     short_bytes = max(0, target_bytes - plan.sizes[row])
     if short_bytes > max(0, plan.soon.size_bytes):
         need = Need(0, short_bytes - plan.soon.size_bytes)
-        if not (worker.is_held_up and plan.make_room(waiter, need)):
+        if not (waiter.is_held_up and plan.make_room(waiter, need)):
             # Part of what it wants is of use too, since it can work in smaller steps.
             unwanted = [other for other in plan.candidates(waiter) if not other.queue]
             chosen = victims.choose_idle(table, unwanted, plan.sizes, need.size_bytes)

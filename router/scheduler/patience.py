@@ -26,7 +26,7 @@ def serves_backlog(table: Table, waiter: Waiter, victim: Row) -> bool:
     worker = victim.worker
     if worker is None or victim.state is not State.READY or not victim.queue or victims.outranks(waiter, victim):
         return False
-    if waiter.purpose is Purpose.GROWTH and worker.is_held_up:
+    if waiter.purpose is Purpose.GROWTH and worker.held_up_waiter:
         return False  # it serves nobody, and can't until one of the two gives way
     seconds, profile = _fair_wait(table, waiter, [victim]), waiter.row.profile
     if len(waiter.row.queue) > profile.max_concurrency:

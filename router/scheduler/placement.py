@@ -145,7 +145,7 @@ def _walking_order(waiter: Waiter) -> tuple[int, tuple[float, int]]:
     """A leaving worker grows first, as it gives everything back soonest. One that is getting by grows after loads."""
     worker = waiter.row.worker
     if waiter.purpose is Purpose.GROWTH and worker:
-        group = 0 if worker.is_leaving_for_good else 1 if worker.is_held_up else 2
+        group = 0 if worker.is_leaving_for_good else 1 if waiter.is_held_up else 2
     else:
         group = 1 if waiter.purpose is Purpose.LOAD else 3
     return group, waiter.order

@@ -70,6 +70,7 @@ class Waiter:
     order: tuple[float, int] = (math.inf, 0)  # the smaller goes first
     drains_from: float = -math.inf  # when its victims began to drain; stale if before `fair_wait_from`
     blockers: tuple["Row", ...] = ()
+    is_held_up: bool = False  # it is a worker that can do nothing until it has grown
 
 
 @dataclass(slots=True, eq=False)
@@ -78,7 +79,8 @@ class Growth:
 
     resting_bytes: int  # what it was allowed before that, to which it will return
     wanted_bytes: int = 0
-    waiting: int = 0
+    waiting: int = 0  # requests that are held up for lack of memory
+    waiting_since: float = 0.0  # or since it was last granted more
     leases: int = 0  # how many it held when it last asked
     waiter: Waiter | None = None  # while its charge is short of what it wants
 
@@ -125,10 +127,9 @@ class WorkerRecord(ProcessRecord):
         return min(self.growth.resting_bytes, self.charged_bytes) if self.growth else self.charged_bytes
 
     @property
-    def is_held_up(self) -> bool:
-        """Whether every one of its requests waits for memory. Those granted since it last asked will soon do so too."""
-        growth = self.growth
-        return bool(growth and growth.waiter and 0 < min(len(self.leases), growth.leases) <= growth.waiting)
+    def held_up_waiter(self) -> Waiter | None:
+        waiter = self.growth.waiter if self.growth else None
+        return waiter if waiter and waiter.is_held_up else None
 
     @property
     def is_leaving_for_good(self) -> bool:

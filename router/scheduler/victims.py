@@ -54,7 +54,7 @@ def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
     if worker.is_leaving_for_good:
         return True
     # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
-    rival = worker.growth.waiter if worker.growth and worker.is_held_up else None
+    rival = worker.held_up_waiter
     if rival and rival.order < waiter.order:
         return False
     # Their order allows for priority, and neither works until the later has given way. It stops being held up as soon
@@ -70,7 +70,7 @@ def _purpose_allows(table: Table, waiter: Waiter, victim: Row) -> bool:
     is_unwanted = is_idle(victim) and not victim.queue
     if waiter.purpose is Purpose.GROWTH:
         grower = waiter.row.worker
-        return is_unwanted or (grower is not None and grower.is_held_up and not grower.is_leaving_for_good)
+        return is_unwanted or (waiter.is_held_up and grower is not None and not grower.is_leaving_for_good)
     return waiter.purpose is Purpose.PREFETCH and table.limits.prefetch == "swap" and is_unwanted
 
 

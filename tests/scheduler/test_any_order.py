@@ -216,12 +216,12 @@ class AnyOrder(RuleBasedStateMachine):
                 self.world.hand_back(process.model)
 
     def work(self):
-        """Workers do what they can. One whose requests all wait for memory can do nothing until it gets more."""
+        """Workers do what they can. One with a request that waits for memory does nothing until it gets more."""
         world = self.world
         self.make_way()
         for process in self.processes(ready=True, stop=False):
             is_short = process.expected < min(process.wants, process.allow.most_bytes)
-            if not (is_short and 0 < len(process.leases) <= process.waiting):
+            if not (is_short and process.leases and process.waiting):
                 for ticket in sorted(process.leases):
                     world.leave(ticket)
                 if process.wants and not process.stop:
@@ -242,7 +242,7 @@ class AnyOrder(RuleBasedStateMachine):
     def teardown(self):
         if (world := self.world) is None or sys.exception():
             return  # a step has failed, and that is the error to show
-        for _ in range(200):
+        for _ in range(500):
             if not (world.waiting or self.leases()):
                 break
             self.complete()

@@ -57,8 +57,30 @@ def test_a_worker_that_gets_by_takes_what_is_free_and_drains_nobody():
     for name in "aab":
         world.run(name)
     answer = world.want("a", 5, waiting=1)
-    world.wait(500)
+    for _ in range(20):
+        world.wait(25)
+        world.use("a")
     assert (answer.size_bytes, answer.coming, world.state("b")) == (3 * GB, False, "ready")
+
+
+def test_a_worker_that_counts_only_some_of_its_stuck_requests_drains_a_neighbour_in_the_end():
+    world = budget(4, "a", "b")
+    for name in "aab":
+        world.run(name)
+    world.want("a", 3, waiting=1)
+    world.wait(32)
+    assert world.state("b") == "draining"
+
+
+def test_requests_that_fail_at_once_do_not_make_a_worker_that_is_held_up_wait_longer():
+    world = budget(4, "a", "b")
+    for name in "ab":
+        world.run(name)
+    world.want("a", 3, waiting=1)
+    for _ in range(3):
+        world.wait(1)
+        world.use("a")
+    assert world.state("b") == "draining"
 
 
 @pytest.mark.parametrize(("declared", "charge"), [(False, 1), (True, 2)])
