@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -51,7 +52,7 @@ class Allowance:
         self._serial = self._answered_serial = self._lowered_serial = 0
         self._told = (0, 0)
         self._asked_bytes = self._asked_waiting = self._holds_bytes = 0
-        self._waiting_holds: list[int] = []
+        self._waiting_holds: list[tuple[int, float]] = []  # each one's total, and when it began to wait
         self._smallest_bytes = 0
 
     held_bytes = staticmethod(limits.held_bytes)
@@ -60,6 +61,13 @@ class Allowance:
     def charge_bytes(self) -> float:
         """What the caller of `ask` may take the process to."""
         return self._charge_bytes - self._holds_bytes
+
+    @property
+    def hold_refused_since(self) -> float:
+        """When the longest waiting of the refused holds began, on the monotonic clock. Infinite if there is none."""
+        with self._changed:
+            refused = (since for total, since in self._waiting_holds if self._reply(total) is Verdict.REFUSED)
+            return min(refused, default=math.inf)
 
     def begin(self, charge_bytes: int | None) -> None:
         if charge_bytes is not None:
@@ -138,6 +146,7 @@ class Allowance:
             self._changed.notify_all()
 
     def _await_room(self, extra: int, cancelled: Callable[[], bool]) -> None:
+        since = time.monotonic()
         while True:
             if self._smallest_bytes + extra > self.most_bytes:
                 self._tell()
@@ -152,20 +161,21 @@ class Allowance:
                 failure = HandedBack() if self.make_way else Abandoned()
                 self._tell()
                 raise failure
-            self._waiting_holds.append(total)
+            self._waiting_holds.append((total, since))
             self._tell()
             if self._reply(total) is Verdict.REFUSED:
                 limits.trim()
                 self.on_short()
             self._progress()
             self._changed.wait(POLL_SECONDS)
-            self._waiting_holds.remove(total)
+            self._waiting_holds.remove((total, since))
 
     def _tell(self) -> None:
         """Send `want`, if it has changed."""
         if not self._is_scheduled:
             return
-        wanted = max(self._asked_bytes + self._holds_bytes, int(self._charge_bytes), *self._waiting_holds)
+        held_up = (total for total, _ in self._waiting_holds)
+        wanted = max(self._asked_bytes + self._holds_bytes, int(self._charge_bytes), *held_up)
         question = (wanted, self._asked_waiting + len(self._waiting_holds))
         if question != self._told:
             self._serial, self._told = self._serial + 1, question

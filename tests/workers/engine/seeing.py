@@ -10,7 +10,7 @@ from mlx.utils import tree_map
 from tests.workers.engine import tiny
 from workers.text.engine.interface import Media, Prompt, Token
 
-START, IMAGE, VIDEO, END = 124, 125, 126, 127
+AUDIO, START, IMAGE, VIDEO, END = 123, 124, 125, 126, 127
 TEXT = tiny.COMMON | {"num_hidden_layers": 2}
 IDS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": START, "vision_end_token_id": END}
 SEEING = {"depth": 2, "num_heads": 2, "patch_size": 4, "spatial_merge_size": 2, "temporal_patch_size": 2}
@@ -67,7 +67,8 @@ CONFIGS = {
     },
     "gemma4": {
         "image_token_id": IMAGE,
-        "audio_config": None,
+        "audio_token_id": AUDIO,
+        "audio_config": SIGLIP | {"output_proj_dims": 32},
         "text_config": GEMMA_4 | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": WINDOWED * 2},
         "vision_config": GEMMA_4_SEEING,
     },
@@ -119,7 +120,7 @@ def build(folder, name):
     module, _ = get_model_and_args(config=config)
     parsed = module.ModelConfig.from_dict(own := copy.deepcopy(config))
     if "vision_config" in config:
-        parsed = update_module_configs(parsed, module, own, ["text", "vision"])
+        parsed = update_module_configs(parsed, module, own, ["text", "vision", "audio"])
     model = module.Model(parsed)
     if name == "mllama":  # the gates through which it sees start out shut
         model.update(tree_map(lambda array: mx.ones(1) if array.shape == (1,) else array, model.parameters()))

@@ -3,6 +3,8 @@
 `tests/e2e/test_budget_inside.py` has the same on real models, as the operating system sees it.
 """
 
+import threading
+
 import mlx.core as mx
 import pytest
 
@@ -132,6 +134,34 @@ def test_steps_through_a_prompt_are_smaller_where_room_is_short(checkpoint, refe
         rig.allow(500 * MB)
         assert rig.ask(prompt(400, 1), 2).tokens
         assert steps[-1] > 390
+
+
+def test_logits_for_the_whole_of_a_prompts_last_step_do_not_pass_the_charge(checkpoint, peaks):
+    folder = checkpoint(hidden_size=16, intermediate_size=16, vocab_size=100_000)  # 400 kB for each token
+    with Rig(folder, "vlm", room_bytes=POOL_BYTES + 20 * MB, prefill_step_size=512) as rig:
+        peaks.clear()
+        assert all(rig.ask(prompt(length, length), 2).tokens for length in (300, 60))
+        assert max(peaks[1:]) <= rig.limit_bytes
+
+
+def test_work_outside_the_engine_gets_its_memory_however_many_requests_follow(wide, threads):
+    with Rig(wide, room_bytes=POOL_BYTES + 45 * MB, prompt_cache_bytes=0) as rig:
+        prepared, answers = threading.Event(), []
+
+        def ask_again(answer=None):
+            if (answer is None or isinstance(answer.events[-1], Ended)) and not prepared.is_set():
+                answers.append(rig.ask(prompt(5), 3, ask_again))
+
+        def prepare():
+            with rig.host.memory.hold(40 * MB, lambda: len(answers) > 40):
+                prepared.set()
+
+        with rig.paused():
+            for _ in range(4):
+                ask_again()
+        wait_for(lambda: is_waiting(rig))
+        threads.submit(prepare).result(60)
+        assert all(answer.tokens for answer in answers)
 
 
 def test_a_request_waits_for_room_that_another_model_has(wide):

@@ -5,12 +5,15 @@ with positions of its own, at several depths, beside recurrent layers, attending
 encoder.
 """
 
+from importlib import import_module
+
+import mlx.core as mx
 import pytest
 
 from tests.workers.engine import tiny
 from tests.workers.engine.rig import Rig, prompt
-from tests.workers.engine.seeing import TEXT, scored, shown, upstream
-from workers.text.engine.interface import Sampler, Token
+from tests.workers.engine.seeing import AUDIO, GEMMA_4, QWEN_3_5, TEXT, scored, shown, upstream
+from workers.text.engine.interface import Media, Prompt, Sampler, Token
 
 pytestmark = pytest.mark.slow
 
@@ -82,19 +85,43 @@ def test_an_answer_that_was_set_aside_goes_on_where_it_was(name, seeing):
             assert scored(rig.ask(given, 9, interrupt, alternatives=0)) == upstream(seeing(name), given, 9)
 
 
-def test_a_draft_model_changes_no_token(seeing, tmp_path):
-    from mlx_vlm.speculative.drafters import qwen3_dflash
+def test_a_conversation_with_audio_goes_on_from_its_cache_and_other_audio_does_not(seeing):
+    def heard(seed, rest):
+        features = mx.random.normal((1, 16, 128), key=mx.random.key(seed))
+        inputs = {"input_features": features, "input_features_mask": mx.ones((1, 16), mx.bool_)}
+        mx.eval(inputs)
+        return Prompt([*prompt(5), *[AUDIO] * 4, *rest], Media(inputs, (f"audio {seed}",)))
 
-    config = TEXT | {"model_type": "qwen3", "num_hidden_layers": 1, "block_size": 4, "num_target_layers": 2}
-    config |= {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0]}, "architectures": ["DFlashDraftModel"]}
-    tiny.write(tmp_path, config, qwen3_dflash.Model(qwen3_dflash.ModelConfig.from_dict(config)))
-    first, other = shown("qwen3_5", prompt(20)), shown("qwen3_5", prompt(3), 1, prompt(5, 1))
-    with Rig(seeing("qwen3_5"), "vlm", draft_model=str(tmp_path), prefill_step_size=7) as rig:
+    with Rig(seeing("gemma4"), "vlm", prefill_step_size=7) as rig:
+        for given, cached in [(heard(1, [1, 2]), 0), (heard(1, [1, 2, 3, 4]), 11), (heard(2, [1, 2]), 5)]:
+            answer = rig.ask(given, 3, alternatives=0)
+            assert (scored(answer), answer.last.cached_tokens) == (upstream(seeing("gemma4"), given, 3), cached)
+
+
+DFLASH = TEXT | {"model_type": "qwen3", "num_hidden_layers": 1, "block_size": 4, "num_target_layers": 2}
+DFLASH |= {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0]}, "architectures": ["DFlashDraftModel"]}
+ASSISTANT = {"backbone_hidden_size": 128, "text_config": GEMMA_4 | {"hidden_size_per_layer_input": 0}}
+
+
+@pytest.mark.parametrize(
+    ("name", "drafter", "config"),
+    [
+        ("qwen3_5", "qwen3_dflash", DFLASH),
+        ("qwen3_5", "qwen3_5_mtp", {"text_config": QWEN_3_5}),
+        ("gemma4", "gemma4_assistant", ASSISTANT),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_draft_model_changes_no_token(name, drafter, config, seeing, tmp_path):
+    module, config = import_module(f"mlx_vlm.speculative.drafters.{drafter}"), {"model_type": drafter} | config
+    tiny.write(tmp_path, config, module.Model(module.ModelConfig.from_dict(config)))
+    first, other = shown(name, prompt(20)), shown(name, prompt(3), 1, prompt(5, 1))
+    with Rig(seeing(name), "vlm", draft_model=str(tmp_path), prefill_step_size=7) as rig:
         helped, speculate = [], rig.engine._backend.speculate
         rig.engine._backend.speculate = lambda job: helped.append(speculate(job)) or helped[-1]
         with rig.paused():
             answers = [rig.ask(first), rig.ask(other)]
-        expected = [[token for token, _ in upstream(seeing("qwen3_5"), each)] for each in (first, other)]
+        expected = [[token for token, _ in upstream(seeing(name), each)] for each in (first, other)]
         assert [answer.tokens for answer in answers] == expected
         assert set(helped) == {True, False}
         for given, tokens in zip((first, other), expected, strict=True):

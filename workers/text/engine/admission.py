@@ -27,7 +27,7 @@ class Admission:
         """Start as many as may start. None overtakes one that waits for memory, or a long prompt would starve."""
         floor, moved = self._floor, False
         self.short = None
-        line = list(floor.waiting)
+        line = [job for job in floor.waiting if not self._yields(job)]
         while line and self.short is None:
             job = min(line, key=self._standing)
             line.remove(job)
@@ -75,6 +75,14 @@ class Admission:
         # Waiting counts only since the last admission of the same priority, so that a backlog ages one at a time.
         since = max(job.arrived_at, self._admitted_at[job.rank])
         return since + job.rank * AGING_SECONDS, job.arrived_at
+
+    def _yields(self, job: Job) -> bool:
+        """An earlier request is short of memory to prepare its prompt, and would get none while later ones take it.
+
+        One with media doesn't yield, since what it holds may be the very memory that the other waits for.
+        """
+        is_exempt = job.is_admitted or job.rank == 0 or job.order.prompt.media is not None
+        return not is_exempt and job.arrived_at > self._floor.host.memory.hold_refused_since
 
     def _has_place(self, job: Job) -> bool:
         floor, settings = self._floor, self._floor.backend.settings

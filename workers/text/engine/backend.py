@@ -50,6 +50,10 @@ class Backend(ABC):
     def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> Any:
         """Bring each one's cache up to its stop. Returns the logits that follow, if that was the last token."""
 
+    def scored_tokens(self, job: Job, stop: int) -> int:
+        """For how many tokens a step through the prompt computes logits."""
+        return 0
+
     @abstractmethod
     def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
         """The logits after `inputs`, which has a row of tokens for each job."""

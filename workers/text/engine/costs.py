@@ -110,6 +110,10 @@ class Costs:
         )
         return self.factor(kind) * rows * (numbers * self._number_bytes + logits_bytes + copy_bytes + overhang_bytes)
 
+    def logits_bytes(self, tokens: int) -> int:
+        """Some models scale or cap their logits, which takes a second copy."""
+        return 2 * tokens * self._vocabulary_size * self._number_bytes
+
     def embedding_bytes(self, tokens: int, media: Media | None) -> float:
         """What it takes to turn a prompt into the vectors that the language model reads."""
         size = tokens * self._text.width * self._number_bytes

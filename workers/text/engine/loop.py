@@ -107,9 +107,12 @@ class Loop:
             floor.room.trim()
             return
         job = running[0] if running else self._admission.short
-        if job is not None and floor.room.is_refused and self._is_hopeless(job):
+        if job is None:  # all that wait have yielded to work outside the engine
+            floor.room.rest()
+            floor.host.stopping.wait(POLL_SECONDS)
+        elif floor.room.is_refused and self._is_hopeless(job):
             self._give_up(job)
-        elif job is not None:
+        else:
             floor.room.stalled_requests = len(running) + len(floor.waiting)
             floor.host.memory.wait(POLL_SECONDS)
 

@@ -109,7 +109,8 @@ class Prefill:
         tokens = max(stop - job.position for job, stop in zip(group, stops, strict=True))
         width = max(job.position for job in group) + tokens
         merged_bytes = costs.cache_bytes(width, len(group)) if len(group) > 1 else 0
-        return costs.step_bytes("read", tokens, width, len(group)) + merged_bytes
+        logits_bytes = costs.logits_bytes(self._floor.backend.scored_tokens(group[0], stops[0]))
+        return costs.step_bytes("read", tokens, width, len(group)) + merged_bytes + logits_bytes
 
     def _read(self, group: list[Job], stops: list[int]) -> None:
         backend = self._floor.backend

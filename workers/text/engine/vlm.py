@@ -29,6 +29,8 @@ from workers.text.engine.vlm_media import Preparer
 _POSITION_ATTRIBUTES = ("_position_ids", "_rope_deltas")
 # What an encoder made, which every later step attends to and which the cache doesn't hold.
 _ENCODED = ("cross_attention_states", "encoder_outputs")
+# Rather than compute logits for more tokens than this, the prompt's last token gets a step of its own.
+_MOST_SCORED_TOKENS = 64
 # In a batch these attend to the padding, misplace their tokens or fail.
 _UNBATCHED = ("bailing_moe_linear", "gpt_bigcode", "internlm2", "internlm3", "paligemma")
 # These keep a request's adapter or prompt on the model, or read a text differently once an image follows it.
@@ -58,6 +60,7 @@ class VlmBackend(Backend):
         family = type(model).__module__.removeprefix("mlx_vlm.models.").partition(".")[0]
         self.can_batch = family not in _UNBATCHED
         self.is_solitary |= family in _SOLITARY
+        self._scores_all = True  # most families ignore `logits_to_keep`, as `trace` finds out
         self._drafter = None
         if settings.draft_model is not None:
             self._drafter = Drafter(model, settings.draft_model, settings.draft_kind, spec.trust_remote_code)
@@ -99,7 +102,9 @@ class VlmBackend(Backend):
         tokens = mx.ones((1, 2), mx.int32)
         try:
             arguments = _given(self._model.get_input_embeddings(tokens, None))
-            return self._language(tokens, cache=layers, **arguments).logits
+            logits = self._language(tokens, cache=layers, logits_to_keep=1, **arguments).logits
+            self._scores_all = logits.shape[1] > 1
+            return logits
         except Exception:  # some models can't run without an image, so their shapes come from the configuration
             config = getattr(self._model.config, "text_config", None) or self._model.config
             keys = mx.zeros((1, 1, 2, getattr(config, "hidden_size", None) or 4096))
@@ -190,8 +195,13 @@ class VlmBackend(Backend):
         if state.is_stepwise:
             return max(job.position, min(job.position + 1, len(job.tokens) - 1))
         stop = min(wanted, state.end) if state.is_divisible else state.end
+        if state.is_divisible and self.scored_tokens(job, stop) > _MOST_SCORED_TOKENS:
+            stop -= 1
         spans = ((state.start + first, state.start + last) for first, last in state.image_spans)
         return max(job.position, next((last for first, last in spans if first < stop < last), stop))
+
+    def scored_tokens(self, job: Job, stop: int) -> int:
+        return stop - job.position if self._scores_all and stop == job.state.end else 0
 
     def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> Any:
         (job,), (stop,) = jobs, stops
