@@ -13,24 +13,29 @@ pytestmark = pytest.mark.slow
 SEEDED = Sampler(seed=5)
 
 
-def upstream_text(folder, tokenizer, given, count, temperature):
+def upstream_text(folder, tokenizer, given, count, temperature, denoising):
     from mlx_vlm.generate.diffusion import stream_diffusion_generate_from_kwargs
 
     inputs = given.media.inputs if given.media else {}
     results = stream_diffusion_generate_from_kwargs(
         *(loaded(folder), tokenizer, tokenizer, mx.array([given.tokens])),
         *(inputs.get("pixel_values"), inputs.get("attention_mask"), ()),
-        {"max_tokens": count, "temperature": temperature, "seed": 5},
+        {"max_tokens": count, "temperature": temperature, "seed": 5, **denoising},
     )
     return "".join(result.text for result in results)
 
 
 @pytest.mark.parametrize(("name", "images"), [("llada2_moe", []), ("diffusion_gemma", [1])])
 def test_answers_are_made_one_at_a_time_and_are_upstreams(name, images, seeing):
-    asked = [(shown(name, prompt(25)), 12, 0.0), (shown(name, prompt(3), *images, prompt(23, 1)), 10, 0.7)]
+    asked = [
+        (shown(name, prompt(25)), 12, 0.0, {}),
+        (shown(name, prompt(3), *images, prompt(23, 1)), 10, 0.7, {"block_length": 4, "max_denoising_steps": 4}),
+    ]
     with Rig(seeing(name), "vlm") as rig:
         with rig.paused():
-            answers = [rig.ask(given, count, sampler=Sampler(heat, seed=5)) for given, count, heat in asked]
+            answers = [
+                rig.ask(given, count, sampler=Sampler(heat, seed=5), denoising=own) for given, count, heat, own in asked
+            ]
         assert [len(answer.tokens) for answer in answers] == [12, 10]
         stages = [event for _, event in rig.log if isinstance(event, Admitted | Ended)]
         assert stages == [Admitted(), Ended("length", 0)] * 2

@@ -98,6 +98,7 @@ class Order:
     alternatives: int | None = None  # how many likely tokens to list beside each; None computes no log probabilities
     num_draft_tokens: int | None = None
     priority: str = "normal"
+    denoising: Mapping[str, Any] = field(default_factory=dict)  # mlx-vlm's request fields for a diffusion model
 
     @property
     def is_plain(self) -> bool:

@@ -17,7 +17,7 @@ from workers.text.engine.sampling import Pick
 from workers.text.engine.vlm import VlmBackend
 
 _DEFAULT_BLOCK_TOKENS = 32
-# For an answer with no limit, by a model with no stated context.
+# Its loop must be given a length, even for an answer with no limit.
 _MOST_TOKENS = 32_768
 
 
@@ -42,11 +42,11 @@ class DiffusionBackend(VlmBackend):
         return job.position
 
     def drafted_tokens(self, job: Job) -> int:
-        return self._canvas_tokens or _DEFAULT_BLOCK_TOKENS
+        return self._canvas_tokens or int(job.order.denoising.get("block_length", _DEFAULT_BLOCK_TOKENS))
 
     def speculate(self, job: Job) -> bool:
         if (tokens := next(job.state, None)) is None:
-            job.end("stop")
+            job.end("stop" if job.generated_tokens < _MOST_TOKENS else "length")
             return True
         for token in tokens[job.generated_tokens :]:
             job.take(Pick(mx.array(token)))
@@ -61,6 +61,9 @@ class DiffusionBackend(VlmBackend):
         """The whole answer so far, after each block."""
         sampler, media = job.order.sampler, job.order.prompt.media
         inputs = media.inputs if media else {}
+        denoising = dict(job.order.denoising)
+        if "max_denoising_steps" in denoising:
+            denoising["steps"] = denoising.pop("max_denoising_steps")
         mx.random.seed(random.getrandbits(64) if sampler.seed is None else sampler.seed % 2**64)
         answer: list[int] = []
 
@@ -79,6 +82,7 @@ class DiffusionBackend(VlmBackend):
             tokenizer=self.tokenizer,
             prefill_step_size=prefill_step_tokens(self.settings.prefill_step_size),
             on_block=note,
+            **denoising,
             **{name: inputs.get(name) for name in ("pixel_values", "attention_mask", "mm_token_type_ids")},
         )
         try:
