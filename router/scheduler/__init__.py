@@ -11,7 +11,13 @@ An event only records a fact in the table (`facts`). One pass (`core`) then make
     pressure    answers other programs' use of memory
     placement   walks the line and finds `room` for each waiter: a load, a worker's `growth`, or a `prefetch`
 
-`victims` holds the one test of whether a waiter may evict a worker, and `policies` choose among those that it may.
+To get room, a waiter consults these in turn:
+
+    victims     the one test of whether it may evict a worker; `policies` choose among those that it may
+    patience    how long it lets busy victims go on before they drain
+    checks      whether its own model can still load, before anything is drained or stopped for it
+
+What is left over goes to `spares`. Start reading at `records`, which has a `Row` for each model, and `core`.
 """
 
 from router.scheduler.core import Scheduler

@@ -5,7 +5,7 @@ from router.scheduler.records import Purpose, Waiter
 from router.scheduler.table import Table
 
 # A check of a model's files is good for this long. If it takes longer than this, others pass the model.
-CHECK_SECONDS = 2.0
+FRESH_SECONDS = 2.0
 
 
 def ensure(table: Table, waiter: Waiter | None) -> bool:
@@ -14,7 +14,7 @@ def ensure(table: Table, waiter: Waiter | None) -> bool:
         return True
     row = waiter.row
     if row.check_began_at is None:
-        if row.checked_at >= max(waiter.since, table.now - CHECK_SECONDS):
+        if row.checked_at >= max(waiter.since, table.now - FRESH_SECONDS):
             return True
         row.check_began_at = table.now
         table.commands.append(Check(row.name))
@@ -23,4 +23,4 @@ def ensure(table: Table, waiter: Waiter | None) -> bool:
 
 def is_overdue(table: Table, waiter: Waiter) -> bool:
     began_at = waiter.row.check_began_at
-    return began_at is not None and waiter.purpose is not Purpose.GROWTH and table.is_plan_due(began_at + CHECK_SECONDS)
+    return began_at is not None and waiter.purpose is not Purpose.GROWTH and table.is_plan_due(began_at + FRESH_SECONDS)

@@ -50,6 +50,7 @@ class Scheduler:
         self._spares.review()
         self.pressure.relieve()
         self._tend_touched()
+        # A plan's own moves may change what is best, so it is made again until nothing moves.
         table.replan = True
         called_off: set[Row] = set()
         while table.replan:

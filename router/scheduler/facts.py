@@ -6,7 +6,7 @@ from typing import Any
 from router.scheduler import events
 from router.scheduler.events import Profile
 from router.scheduler.pressure import Pressure
-from router.scheduler.records import Growth, Intent, Report, Row, WorkerRecord
+from router.scheduler.records import Condition, Growth, Intent, Row, WorkerRecord
 from router.scheduler.states import State
 from router.scheduler.table import Table
 
@@ -22,11 +22,11 @@ class Facts:
             events.Checked: self._news,
             events.Unload: self._news,
             events.Wish: self._wish,
-            events.Warmed: lambda event: self._reported(event.worker, Report.UP),
+            events.Warmed: lambda event: self._reported(event.worker, Condition.UP),
             events.Ready: self._ready,
-            events.Wedged: lambda event: self._reported(event.worker, Report.HUNG, event.cause),
-            events.Died: lambda event: self._reported(event.worker, Report.DEAD, event.cause),
-            events.Exited: lambda event: self._reported(event.worker, Report.GONE),
+            events.Wedged: lambda event: self._reported(event.worker, Condition.HUNG, event.cause),
+            events.Died: lambda event: self._reported(event.worker, Condition.DEAD, event.cause),
+            events.Exited: lambda event: self._reported(event.worker, Condition.GONE),
             events.Wants: self._wants,
             events.Rests: self._rests,
             events.Sampled: self._sampled,
@@ -96,13 +96,13 @@ class Facts:
             row.intent = Intent.WISH
             self._table.touch(row)
 
-    def _reported(self, worker_id: int, report: Report, trouble: str = "") -> None:
-        """A process only moves on through the reports, so one that comes late or twice changes nothing."""
+    def _reported(self, worker_id: int, condition: Condition, trouble: str = "") -> None:
+        """A process only moves on through the conditions, so a report that comes late or twice changes nothing."""
         table = self._table
         row = table.resident.get(worker_id)
         process = row.worker if row else table.spares.get(worker_id)
-        if process and report.value > process.report.value:
-            process.report, process.trouble = report, trouble
+        if process and condition.value > process.condition.value:
+            process.condition, process.trouble = condition, trouble
             table.replan = True
             if row:
                 table.touch(row)

@@ -19,7 +19,7 @@ STANDSTILL_SECONDS = 30.0
 
 
 def waiters(table: Table) -> list[Waiter]:
-    """The workers whose charge is short of what they want, the one with the oldest request first."""
+    """The workers whose charge is short of what they want."""
     found = []
     for row, worker in table.workers():
         if (growth := worker.growth) is None or row.state is State.STOPPING:
@@ -33,8 +33,12 @@ def waiters(table: Table) -> list[Waiter]:
         waiter.since = waiter.fair_wait_from = min(waiter.since, table.now) if waiter.is_held_up else math.inf
         asked_at = min((ticket.arrived_at for ticket in worker.leases.values()), default=table.now)
         waiter.order = place_in_line(waiter, asked_at, worker.id)
+        # The first in the line may not evict it, so it borrows that one's priority rather than keep it waiting.
+        for first in table.line.front(1):
+            if waiter.is_held_up and waiter.order < first.order:
+                waiter.priority = min(waiter.priority, first.priority)
         found.append(waiter)
-    return sorted(found, key=lambda waiter: waiter.order)
+    return found
 
 
 def _is_held_up(table: Table, worker: WorkerRecord, growth: Growth) -> bool:

@@ -6,7 +6,7 @@ from router.scheduler import admission, refusals, tending
 from router.scheduler.commands import Cause, Refusal
 from router.scheduler.events import Checked, Fetched, Unload
 from router.scheduler.growth import OVERSHOOT_SHARE
-from router.scheduler.records import Backoff, Intent, Report, Row, WorkerRecord
+from router.scheduler.records import Backoff, Condition, Intent, Row, WorkerRecord
 from router.scheduler.states import Reason, State
 from router.scheduler.table import Table
 from router.units import format_duration, format_size
@@ -33,7 +33,7 @@ def advance(table: Table, row: Row) -> None:
             _follow_load(table, row, worker)
         elif row.state is not State.STOPPING:
             _follow_run(table, row, worker)
-        elif worker.report is Report.GONE:
+        elif worker.condition is Condition.GONE:
             _release(table, row, worker)
         if row.state is State.READY and row.intent in (Intent.WISH, Intent.PRELOAD):
             row.intent, worker.last_used_at = Intent.NONE, table.now
@@ -77,7 +77,7 @@ def _retire(table: Table, row: Row, cause: Cause) -> None:
 
 def _follow_load(table: Table, row: Row, worker: WorkerRecord) -> None:
     timeout = row.profile.load_timeout_seconds
-    if worker.report is Report.DEAD:
+    if worker.condition is Condition.DEAD:
         _fail_load(table, row, worker, worker.trouble)
     elif worker.departure and not row.queue:
         table.stop(row, worker.departure.cause)
@@ -93,7 +93,7 @@ def _open(table: Table, row: Row, worker: WorkerRecord) -> None:
         table.reject_all(row, refusal)
         table.stop(row, Cause(Reason.LIMIT, refusal.message))
         return
-    worker.report, row.error = Report.UP, None
+    worker.condition, row.error = Condition.UP, None
     worker.last_used_at = row.timeouts_from = table.now
     table.move(row, State.READY)
     # The first of those who waited are served whatever comes next, so that no load is in vain.
@@ -107,10 +107,10 @@ def _follow_run(table: Table, row: Row, worker: WorkerRecord) -> None:
     budget = table.limits.budget_bytes * (1 + OVERSHOOT_SHARE if worker.growth else 1)
     # What it was granted before a reload lowered a limit is no fault of its own, and comes back then too.
     granted_bytes = worker.allowed_bytes if worker.growth and worker.allowed_bytes > worker.lasting_bytes else 0
-    if worker.report is not Report.UP:
+    if worker.condition is not Condition.UP:
         cause = Cause(Reason.FAILURE, worker.trouble)
         _replace(table, row, worker, cause)
-        if worker.report is Report.DEAD:
+        if worker.condition is Condition.DEAD:
             table.stop(row, cause)
     elif worker.measured_bytes > max(granted_bytes, min(row.profile.limit_bytes, budget)):
         limit = min(row.profile.limit_bytes, table.limits.budget_bytes)

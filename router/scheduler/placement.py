@@ -83,11 +83,11 @@ class Placement:
             return
         size = self._size_bytes(row)
         need = Need(1 - plan.soon.slots, size - plan.soon.size_bytes)
-        if waiter.purpose is Purpose.PRELOAD and not (need.met_by([]) and self._is_clear_of_pressure(row, size)):
+        if waiter.purpose is Purpose.PRELOAD and not (need.is_nothing and self._is_clear_of_pressure(row, size)):
             row.intent = Intent.NONE  # it takes only room that is free, and doesn't wait for any
             table.touch(row)
-        elif need.met_by([]) or plan.make_room(waiter, need):
-            self._start_or_promise(waiter, size, can_start=need.met_by([]))
+        elif need.is_nothing or plan.make_room(waiter, need):
+            self._start_or_promise(waiter, size, can_start=need.is_nothing)
 
     def _place_guess(self, waiter: Waiter) -> None:
         table, plan, row = self._table, self.plan, waiter.row
@@ -95,7 +95,7 @@ class Placement:
         # A guess doesn't crowd out a spare that it has no use for.
         spares = [] if row.profile.uses_spare else table.live_spares()
         need = Need(1 - plan.soon.slots, size + sum(spare.charged_bytes for spare in spares) - plan.soon.size_bytes)
-        chosen = [] if need.met_by([]) else self._prefetch.choose_victims(plan, need)
+        chosen = [] if need.is_nothing else self._prefetch.choose_victims(plan, need)
         if chosen is None or size > self._size_bytes(row) or refusals.can_never_fit(table, row):
             return
         freed_bytes = sum(each.worker.measured_bytes for each in chosen if each.worker)

@@ -68,16 +68,15 @@ class Queue:
         _insert(level.by_key.setdefault(ticket.key, OrderedDict()), ticket)
         self._length += 1
 
-    def remove(self, ticket: Ticket) -> bool:
-        """Returns whether it was waiting."""
+    def remove(self, ticket: Ticket) -> None:
+        """It need not be waiting: a request that was cut leaves after its worker has gone."""
         level = self._levels.get(ticket.priority)
         if level is None or level.tickets.pop(ticket.id, None) is None:
-            return False
+            return
         del level.by_key[ticket.key][ticket.id]
         if not level.by_key[ticket.key]:
             del level.by_key[ticket.key]
         self._length -= 1
-        return True
 
     def take(self, now: float, step_seconds: float, lowest: Priority) -> Ticket | None:
         """Remove the request to serve next, from among those of priority `lowest` or higher."""

@@ -13,7 +13,7 @@ from router.scheduler.states import Priority, State
 AGEING_STEP_SECONDS = 30.0
 
 
-class Report(Enum):
+class Condition(Enum):
     """What the pool last said of a process."""
 
     STARTING = auto()
@@ -65,11 +65,11 @@ class Waiter:
     row: "Row"
     purpose: Purpose
     priority: Priority
-    since: float  # its standing rises from then
+    since: float  # its standing rises from then; for a worker that grows, only while it is held up
     fair_wait_from: float
     order: tuple[float, int] = (math.inf, 0)  # the smaller goes first
     drains_from: float = -math.inf  # when its victims began to drain; stale if before `fair_wait_from`
-    blockers: tuple["Row", ...] = ()
+    blockers: tuple["Row", ...] = ()  # the workers whose room it was last found to need
     is_held_up: bool = False  # it is a worker that can do nothing until it has grown
 
 
@@ -92,7 +92,7 @@ class ProcessRecord:
     id: int
     allowed_bytes: int  # its expected size at first, and then what it was granted
     measured_bytes: int = 0
-    report: Report = Report.STARTING
+    condition: Condition = Condition.STARTING
     trouble: str = ""  # why it hangs or died
     departure: Departure | None = None
 
@@ -119,7 +119,7 @@ class WorkerRecord(ProcessRecord):
     last_ended_at: list[float] = field(default_factory=lambda: [-math.inf] * len(Priority))
     prefetched: bool = False  # and nobody has asked for it since
     growth: Growth | None = None
-    told: Allow | None = None
+    told: Allow | None = None  # the last answer, so that only a change is sent
 
     @property
     def lasting_bytes(self) -> int:

@@ -4,7 +4,7 @@ import math
 
 from router.scheduler.commands import StartSpare, Warm
 from router.scheduler.pressure import Pressure
-from router.scheduler.records import Backoff, Report, Row, SpareRecord, WorkerRecord
+from router.scheduler.records import Backoff, Condition, Row, SpareRecord, WorkerRecord
 from router.scheduler.room import Plan
 from router.scheduler.states import Reason
 from router.scheduler.table import Table
@@ -28,11 +28,11 @@ class Spares:
         """Act on what has been recorded about the spares."""
         table = self._table
         for spare in list(table.spares.values()):
-            if spare.report is Report.GONE:
+            if spare.condition is Condition.GONE:
                 del table.spares[spare.id]
             elif table.shutdown_at is not None:
                 table.stop_spare(spare, Reason.SHUTDOWN)
-            elif spare.report in (Report.HUNG, Report.DEAD) and spare.departure is None:
+            elif spare.condition in (Condition.HUNG, Condition.DEAD) and spare.departure is None:
                 self._backoff = self._backoff.after_failure(table.now)
                 table.stop_spare(spare, Reason.FAILURE)
 
@@ -50,7 +50,7 @@ class Spares:
         Not when swaps follow each other closely: then the next one would pay more for the wait than this one gains.
         Nor for a prefetch, which must not leave a real request without a spare for longer than it has to.
         """
-        was_warm, now = spare is not None and spare.report is Report.UP, self._table.now
+        was_warm, now = spare is not None and spare.condition is Condition.UP, self._table.now
         is_lone_swap = now - self._taken_at >= CLOSE_SWAPS_SECONDS
         self._head_start = worker if was_warm and is_lone_swap and not worker.prefetched else None
         self._cold_start = None if spare else worker

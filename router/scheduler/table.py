@@ -8,7 +8,16 @@ from router.scheduler.demand import Demand
 from router.scheduler.events import Arrived, Limits
 from router.scheduler.line import Line
 from router.scheduler.queue import Ticket
-from router.scheduler.records import Backoff, Departure, Intent, ProcessRecord, Report, Row, SpareRecord, WorkerRecord
+from router.scheduler.records import (
+    Backoff,
+    Condition,
+    Departure,
+    Intent,
+    ProcessRecord,
+    Row,
+    SpareRecord,
+    WorkerRecord,
+)
 from router.scheduler.states import TRANSITIONS, IllegalTransition, Reason, State
 
 # A worker that has just gone idle is about to give back its growth, and gets this long to do so.
@@ -26,7 +35,7 @@ class Table:
         self.pins: dict[str, Row] = {}  # without those that an operator has unloaded
         self.line = Line()
         self.demand = Demand()
-        self.last_evicted: Row | None = None  # for room
+        self.last_evicted: Row | None = None  # the last that went to make room
         self.shutdown_at: float | None = None
         # What the next pass has to look at, and what it has decided so far.
         self.arrival: Arrived | None = None
@@ -181,7 +190,7 @@ class Table:
         if cut:
             self.commands += [Cut(ticket, cut) for ticket in worker.leases]
         has_prompts = row.state is not State.LOADING and not worker.prefetched
-        save = has_prompts and worker.report is Report.UP and cause.reason is not Reason.PRESSURE and not at_once
+        save = has_prompts and worker.condition is Condition.UP and cause.reason is not Reason.PRESSURE and not at_once
         if worker.departure and worker.departure.final and cause.reason not in (Reason.FAILURE, Reason.MANUAL):
             cause = worker.departure.cause  # it was leaving already, so the first reason is the true one
         worker.departure = Departure(cause, self.now, final=True)

@@ -110,7 +110,7 @@ def choose(table: Table, rows: Sequence[Row], sizes: Mapping[Row, int], need: Ne
             others = [candidate(table, row, sizes) for row in pool if tiers[row] is not Tier.PREFETCHED]
             # The policy chooses as if the guesses had never been loaded, so a guess costs no other model its place.
             rest = Need(need.slots - len(guesses), need.size_bytes - sum(each.charged_bytes for each in guesses))
-            chosen = [] if rest.met_by([]) else POLICIES[table.limits.policy](others, rest)
+            chosen = [] if rest.is_nothing else POLICIES[table.limits.policy](others, rest)
             if guesses:
                 chosen = take_in_order(chosen + guesses, need)
             return [table.rows[victim.name] for victim in chosen]

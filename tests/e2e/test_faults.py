@@ -284,7 +284,7 @@ def test_more_clients_than_descriptors_leave_enough_for_a_swap(router, threads):
     router.wait_until("b", queued=1)
     with connected(router, 400):
         assert waiter.result().status_code == 200
-    assert "refusing connections beyond 42" in router.log
+    wait_for(lambda: "refusing connections beyond 42" in router.log)
 
 
 def test_a_built_in_worker_starts_with_1100_clients_connected(router):

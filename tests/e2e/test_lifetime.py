@@ -1,5 +1,6 @@
 """Starting, stopping, and that nothing outlives the router."""
 
+import contextlib
 import shlex
 import signal
 import socket
@@ -26,9 +27,11 @@ def own_temporary_folder(monkeypatch):
 
 
 def guard_of(router):
-    return next(
-        (each for each in router.tree() if is_running(each.pid) and "router.processes.guard" in each.cmdline()), None
-    )
+    for process in router.tree():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "router.processes.guard" in process.cmdline():
+                return process
+    return None
 
 
 def kill_and_expect_nothing_left(router, also=()):
@@ -77,6 +80,7 @@ def test_a_guard_that_is_killed_is_replaced(router):
     router.ask("a")
     (first := guard_of(router)).kill()
     wait_for(lambda: guard_of(router) not in (None, first))
+    router.status()  # by its answer, the router has told the new guard everything
     kill_and_expect_nothing_left(router)
 
 

@@ -7,16 +7,23 @@ from aiohttp import web
 
 from router import connections
 from router.connections import HttpServer
+from tests.pool.support import until
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 @pytest.fixture
-async def connect(monkeypatch):
+def begun():
+    return []
+
+
+@pytest.fixture
+async def connect(monkeypatch, begun):
     """Connects to a server whose /slow takes several times as long as a head may."""
     monkeypatch.setattr(connections, "HEAD_SECONDS", 0.3)
 
     async def handle(request):
+        begun.append(request)
         await request.read()
         await asyncio.sleep(1 if request.path == "/slow" else 0)
         return web.Response(status=204)
@@ -58,7 +65,7 @@ async def test_a_slow_answer_and_a_pause_between_requests_are_let_be_but_a_later
     assert await idle.read() == b""
 
 
-async def test_past_the_limit_a_client_gets_503_unless_an_unused_connection_can_make_way(connect, monkeypatch):
+async def test_past_the_limit_a_client_gets_503_unless_an_unused_connection_can_make_way(connect, begun, monkeypatch):
     monkeypatch.setattr(connections, "most_connections", lambda: 8)
     monkeypatch.setattr(connections, "UNUSED_SECONDS", 0)
     monkeypatch.setattr(connections, "HEAD_SECONDS", 60)
@@ -66,7 +73,7 @@ async def test_past_the_limit_a_client_gets_503_unless_an_unused_connection_can_
     busy = []
     for _ in range(8):
         busy.append(await connect(upload))
-    await asyncio.sleep(0.05)  # the server shares this loop, and needs a few rounds of it to read the last head
+    await until(lambda: len(begun) == 8)
     refused, _ = await connect(REQUEST)
     assert await status(refused) == 503
     assert b"too_many_connections" in await refused.read()

@@ -323,3 +323,14 @@ def test_a_backlog_that_waits_for_memory_gets_no_time_to_make_its_load_worthwhil
         world.want(name, 3, waiting=1)
     world.wait(2)
     assert world.process("b").allow.make_way
+
+
+def test_old_low_work_that_waits_for_memory_does_not_keep_a_high_model_waiting_with_it():
+    world = budget(4, "batch", "used", profile("next", 3))
+    world.run("batch", priority="low")
+    world.wait(100)
+    world.use("used", priority="high")
+    world.want("batch", 3, waiting=1)
+    assert not world.stops
+    world.ask("next", priority="high")
+    assert world.stops == [("used", "budget")]

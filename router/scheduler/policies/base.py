@@ -16,8 +16,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Need:
+    """The room that is missing. Either part may be negative, where there is more than enough."""
+
     slots: float
     size_bytes: float
+
+    @property
+    def is_nothing(self) -> bool:
+        return self.slots <= 0 and self.size_bytes <= 0
 
     def met_by(self, victims: Sequence[Candidate]) -> bool:
         return len(victims) >= self.slots and sum(victim.charged_bytes for victim in victims) >= self.size_bytes
