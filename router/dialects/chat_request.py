@@ -16,6 +16,7 @@ _NUMBERS = {
     "min_p": (0, 1),
     "typical_p": (0, 1),
     "top_n_sigma": (0, 100),
+    **dict.fromkeys(("threshold", "min_threshold", "editing_threshold"), (0, 1)),
     "xtc_probability": (0, 1),
     "xtc_threshold": (0, 0.5),
     "presence_penalty": (-100, 100),
@@ -25,12 +26,15 @@ _NUMBERS = {
 _COUNTS = (
     *("repetition_context_size", "presence_context_size", "frequency_context_size"),
     *("thinking_budget", "num_draft_tokens", "min_pixels", "max_pixels"),
+    *("max_denoising_steps", "block_length", "num_to_transfer", "max_transfer_per_step", "max_post_steps"),
+    *("stability_steps", "diffusion_min_canvas_length", "diffusion_max_canvas_length"),
 )
 _OTHERS: dict[str, type] = {
     **dict.fromkeys(("logit_bias", "chat_template_kwargs", "response_format", "role_mapping"), dict),
     **dict.fromkeys(("reasoning_effort", "tool_parser", "thinking_start_token", "thinking_end_token"), str),
     **dict.fromkeys(("stop_token_ids", "resize_shape", "documents"), list),
-    **dict.fromkeys(("p_less", "ignore_eos"), bool),
+    **dict.fromkeys(("p_less", "ignore_eos", "diffusion_full_canvas"), bool),
+    "diffusion_sampler": str,
 }
 _ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
 _AS_READ = "Send the conversation as the model is to read it."

@@ -20,7 +20,7 @@ from workers.text.grammar import Demands, Grammars, Rules, SectionGuide
 from workers.text.markup import TAUGHT, Markup, Section
 from workers.text.reader import Layout
 from workers.text.refusals import check_prompt_length
-from workers.text.request import ChatRequest, Generation, TextRequest
+from workers.text.request import ChatRequest, Denoising, Generation, TextRequest
 from workers.text.template import MARK, Template
 from workers.text.vocabulary import Cancelled, Vocabulary
 
@@ -168,6 +168,7 @@ class Planner:
                 end_tokens=frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else ends),
                 alternatives=request.alternatives,
                 num_draft_tokens=request.num_draft_tokens,
+                denoising=request.model_dump(include=set(Denoising.model_fields), exclude_none=True),
             )
             for choice in range(request.n)
         ]

@@ -17,6 +17,7 @@ MOST_ITEMS = {"messages": 50_000, "content": 100_000, "tools": 1024, "documents"
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Limit = Literal[-1] | Positive
+Extent = Annotated[int, Field(ge=1, le=4096)]
 Marker = Annotated[str, Field(min_length=1, max_length=100)]
 
 _NO_EFFORT = ("none", "off", "disabled", "false", "0")
@@ -72,7 +73,25 @@ class ResponseFormat(JsonFields):
     bare_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # as llama.cpp's clients send it
 
 
-class Generation(JsonFields):
+class Denoising(JsonFields):
+    """mlx-vlm's settings for a diffusion model. Other models ignore them."""
+
+    max_denoising_steps: Extent | None = None
+    block_length: Extent | None = None
+    num_to_transfer: Extent | None = None
+    max_transfer_per_step: Extent | None = None
+    diffusion_min_canvas_length: Extent | None = None
+    diffusion_max_canvas_length: Extent | None = None
+    max_post_steps: Annotated[int, Field(ge=0, le=4096)] | None = None
+    stability_steps: Annotated[int, Field(ge=0, le=4096)] | None = None
+    threshold: Share | None = None
+    min_threshold: Share | None = None
+    editing_threshold: Share | None = None
+    diffusion_full_canvas: bool | None = None
+    diffusion_sampler: Literal["entropy-bound", "confidence-threshold"] | None = None
+
+
+class Generation(Denoising):
     """The fields of both routes."""
 
     stream: bool = False

@@ -49,7 +49,8 @@ def plan(tmp_path_factory):
         found = planner.chat(read_chat({"messages": messages, **fields}), bool)
         prompt = found.orders[0].prompt
         starts = [engine.tokenizer.decode(prompt.tokens[:end]) for end in prompt.checkpoints]
-        return SimpleNamespace(text=engine.tokenizer.decode(prompt.tokens), starts=starts, section=found.layout.section)
+        text = engine.tokenizer.decode(prompt.tokens)
+        return SimpleNamespace(text=text, starts=starts, section=found.layout.section, order=found.orders[0])
 
     return plan
 
@@ -124,6 +125,11 @@ def test_mistrals_template_gets_the_ids_that_it_demands(plan):
     messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"]}]
     called, answered = plan(template, messages).text.removesuffix("(assistant:").split()
     assert (len(called), called) == (9, answered)
+
+
+def test_a_diffusion_models_settings_reach_the_engine(plan):
+    settings = {"block_length": 8, "max_post_steps": 0, "threshold": 0.5}
+    assert plan(each(TURN), talk("user:A"), temperature=1, **settings).order.denoising == settings
 
 
 def test_checkpoints_lie_after_the_system_message_and_after_the_last_one(plan):
