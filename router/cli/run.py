@@ -65,11 +65,10 @@ def _piped(limit_bytes: int) -> bytes:
 
 
 def _text(words: str) -> str:
-    data = _piped(LARGEST_TEXT_BYTES)
     try:
-        piped = data.decode(json.detect_encoding(data))
+        piped = _piped(LARGEST_TEXT_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ClientError("Standard input is not UTF-8 or UTF-16 text.") from error
+        raise ClientError("Standard input is not UTF-8 text. Convert it, as with `iconv -f utf-16 -t utf-8`.") from error
     if text := "\n\n".join(filter(None, (words.strip(), piped.strip()))):
         return text
     raise ClientError("Give some text after the model's name, or pipe it in.")

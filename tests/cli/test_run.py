@@ -60,9 +60,10 @@ def test_a_prompt_a_pipe_or_both_get_one_answer_as_it_was_written(router, cli):
 def test_odd_pipes_and_odd_answers_end_without_a_traceback(router, cli, tmp_path):
     router.start(models=ECHO_MODELS)
     run = ("run", "echo", "--url", router.url)
-    (tmp_path / "notes").write_text("é 🙂", "utf-16")
-    with (tmp_path / "notes").open() as notes:
-        assert cli.start(*run, stdin=notes).communicate()[0].startswith('heard ["é 🙂"]')
+    for encoding, expected in (("utf-8-sig", 'heard ["é 🙂"]'), ("utf-16", "Standard input is not UTF-8")):
+        (tmp_path / "notes").write_text("é 🙂", encoding)
+        with (tmp_path / "notes").open() as notes:
+            assert "".join(cli.start(*run, stdin=notes).communicate()).startswith(expected)
     assert cli.start(*run, "hi", preexec_fn=lambda: os.close(0)).communicate()[0].startswith('heard ["hi"]')
     unread = cli.start(*run, "hi")
     unread.stdout.close()
