@@ -21,11 +21,13 @@ def prompt(length, seed=0):
 class Answer:
     def __init__(self, rig, order, on_event):
         self.events, self._on_event = [], on_event
-        self._over = threading.Event()
+        self._over, self._submitted = threading.Event(), threading.Event()
         self._log = rig.log
         self.running = rig.engine.submit(order, self._deliver)
+        self._submitted.set()
 
     def _deliver(self, event):
+        self._submitted.wait()  # `on_event` may need `running`
         self.events.append(event)
         self._log.append((self, event))
         self._on_event(self)
@@ -58,6 +60,7 @@ class Rig:
     def __init__(self, folder, kind="chat", store=None, store_bytes=2**30, room_bytes=None, float32=False, **settings):
         self._ours, theirs = socket.socketpair()
         self.host, self.messages, self.log = Host(theirs), [], []
+        self._answering = threading.Lock()  # or an answer under the old limit could overtake one under the new
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
         fields = {"prompt_store": store and str(store), "prompt_store_bytes": store_bytes, "float32": float32}
@@ -77,9 +80,10 @@ class Rig:
             self.save()
 
     def allow(self, room_bytes, most_room_bytes=None, make_way=False):
-        self.limit_bytes, self.make_way = self.resting_bytes + room_bytes, make_way
-        self.most_bytes = self.resting_bytes + (most_room_bytes or room_bytes)
-        self._answer([{"serial": 0, "bytes": self.resting_bytes}, *self.said("want", "rest")][-1])
+        with self._answering:
+            self.limit_bytes, self.make_way = self.resting_bytes + room_bytes, make_way
+            self.most_bytes = self.resting_bytes + (most_room_bytes or room_bytes)
+            self._answer([{"serial": 0, "bytes": self.resting_bytes}, *self.said("want", "rest")][-1])
 
     def _answer(self, question):
         granted = min(question["bytes"], self.limit_bytes)
@@ -88,9 +92,10 @@ class Rig:
 
     def _listen(self):
         for line in self._ours.makefile("rb"):
-            self.messages.append(message := json.loads(line))
-            if message["op"] in ("want", "rest"):
-                self._answer(message)
+            with self._answering:
+                self.messages.append(message := json.loads(line))
+                if message["op"] in ("want", "rest"):
+                    self._answer(message)
 
     def said(self, *ops):
         return [message for message in self.messages if message["op"] in ops]

@@ -28,6 +28,7 @@ MAMBA = {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": 
 BIGCODE = {"n_embd": 32, "n_layer": 1, "n_inner": 32, "n_head": 2, "n_positions": 64, "layer_norm_epsilon": 1e-5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "sizes"), [("mamba", MAMBA), ("gpt_bigcode", BIGCODE)])
 def test_a_model_that_mishandles_padding_gets_none(family, sizes, checkpoint, reference):
     folder, prompts = checkpoint(model_type=family, **sizes, num_key_value_heads=None), [prompt(5), prompt(9, 1)]

@@ -153,7 +153,8 @@ def test_work_outside_the_engine_gets_its_memory_however_many_requests_follow(wi
                 answers.append(rig.ask(prompt(5), 3, ask_again))
 
         def prepare():
-            with rig.host.memory.hold(40 * MB, lambda: len(answers) > 40):
+            patience = len(answers) + 40
+            with rig.host.memory.hold(40 * MB, lambda: len(answers) > patience):
                 prepared.set()
 
         with rig.paused():

@@ -22,6 +22,7 @@ class Backend(ABC):
     processor: Any = None
     end_tokens: frozenset[int]
     reads_together = False  # whether `read` takes several prompts at once
+    skips_padding = False  # whether those may differ in length
     can_batch = True  # whether answers may take their steps together
     is_solitary = False  # whether it runs one request at a time, and no request's cache serves another
 

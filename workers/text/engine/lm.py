@@ -18,6 +18,9 @@ from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings
 from workers.text.engine.job import Job
 
+# Other recurrent families, such as Mamba, Jamba and Nemotron-H, would take a prompt's padding into their state.
+_SKIPPING_PADDING = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "falcon_h1")
+
 
 def import_architecture(architecture: str) -> None:
     with suppress(ValueError):  # the load will say that it is unknown, unless the model brings its own code
@@ -51,6 +54,7 @@ class LmBackend(Backend):
         self.end_tokens = frozenset(token for token in ends if token is not None)
         self._depth = len(make_prompt_cache(self._model))
         self.reads_together = self._draft is None
+        self.skips_padding = caches.can_cut(self.new_cache()) or config["model_type"] in _SKIPPING_PADDING
         self.can_batch = config["model_type"] != "gpt_bigcode"  # it can't number the tokens of a batch
         if self._draft is not None:
             if not caches.can_cut(self.new_cache()):

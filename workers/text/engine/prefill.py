@@ -13,8 +13,6 @@ class Prefill:
         self._floor = floor
         layers = floor.backend.new_cache()
         self._is_grouping = floor.backend.reads_together and caches.layout(layers) is not None
-        # Mamba and Jamba, among others, would take padding into their recurrent state.
-        self._may_pad = caches.can_cut(layers)
         self._needs_checkpoints = floor.prompts.most_bytes > 0 and not caches.can_cut(layers, 2**31)
         self.short_bytes = 0.0  # what the latest step that had to wait was waiting for
 
@@ -89,7 +87,7 @@ class Prefill:
         for other in others:
             tried = [*counts, count(other)]
             padded = len(tried) * max(tried)
-            most_padded = 1.1 * sum(tried) + SMALLEST_STEP_TOKENS if self._may_pad else sum(tried)
+            most_padded = 1.1 * sum(tried) + SMALLEST_STEP_TOKENS if self._floor.backend.skips_padding else sum(tried)
             if tried[-1] > 1 and padded <= min(2 * most, most_padded):
                 group, counts = [*group, other], tried
         return group
