@@ -26,7 +26,7 @@ from router.scheduler import commands, events
 from workers.contract import protocol
 from workers.contract.kinds import KINDS
 
-Target = tuple[str, str | None]  # a kind and an architecture to import for
+ImportTarget = tuple[str, str | None]  # a kind and an architecture to import for
 
 _ENVIRONMENT = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
@@ -45,7 +45,7 @@ class BuiltinWorker(Worker):
         self._has_store = False
         self.is_lean = False  # as a spare, it has room for one model's imports only
         self.warming_since: float | None = None
-        self._imports: set[Target] = set()
+        self._imports: set[ImportTarget] = set()
 
     @property
     def warmed(self) -> bool:
@@ -61,10 +61,10 @@ class BuiltinWorker(Worker):
             command, passed = [*PYTHON_MODULE, "workers", str(theirs.fileno())], [theirs.fileno()]
             self.process = Process(self.around.launcher, self.owner, command, env, cwd, self.take_lines, passed)
 
-    def has_imported(self, targets: list[Target]) -> bool:
+    def has_imported(self, targets: list[ImportTarget]) -> bool:
         return self.warmed and self._imports.issuperset(targets)
 
-    def warm(self, targets: list[Target]) -> None:
+    def warm(self, targets: list[ImportTarget]) -> None:
         if not self.has_imported(targets):
             self._imports.update(targets)
             self.warming_since = self.clock.now()

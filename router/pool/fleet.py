@@ -15,7 +15,7 @@ from router.models import in_use
 from router.models.locate import Unusable
 from router.models.plan import LoadPlan
 from router.models.registry import Registry
-from router.pool.builtin import BuiltinWorker, Target
+from router.pool.builtin import BuiltinWorker, ImportTarget
 from router.pool.command import CommandWorker
 from router.pool.epitaph import epitaph
 from router.pool.store import SaveTotals
@@ -110,7 +110,7 @@ class Fleet:
         # A reading taken while a worker exited may still count it, and would blame other programs for its memory.
         return system if system.is_fresh and before <= self.workers.keys() else None
 
-    def _imports_of(self, model: str) -> list[Target]:
+    def _imports_of(self, model: str) -> list[ImportTarget]:
         files = self._registry.located.get(model)
         return [(files.kind, files.architecture)] if files and files.kind else []
 
