@@ -48,6 +48,7 @@ class Allowance:
         self._charge_bytes = self.most_bytes = math.inf
         self.make_way = False
         self.on_short: Callable[[], None] = lambda: None  # a `hold` was refused, so caches should go
+        self.count_behind: Callable[[], int] = lambda: 0  # the requests that can't go on while a `hold` waits
         self._is_scheduled = self._coming = False
         self._serial = self._answered_serial = self._lowered_serial = 0
         self._told = (0, 0)
@@ -176,7 +177,8 @@ class Allowance:
             return
         held_up = (total for total, _ in self._waiting_holds)
         wanted = max(self._asked_bytes + self._holds_bytes, int(self._charge_bytes), *held_up)
-        question = (wanted, self._asked_waiting + len(self._waiting_holds))
+        behind = self.count_behind() if self._waiting_holds else 0
+        question = (wanted, self._asked_waiting + len(self._waiting_holds) + behind)
         if question != self._told:
             self._serial, self._told = self._serial + 1, question
             self._send("want", serial=self._serial, bytes=wanted, waiting=question[1])

@@ -68,7 +68,7 @@ def _text(words: str) -> str:
     try:
         piped = _piped(LARGEST_TEXT_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ClientError("Standard input is not UTF-8 text. Convert it, as with `iconv -f utf-16 -t utf-8`.") from error
+        raise ClientError("Standard input is not UTF-8 text. Convert it, as with iconv.") from error
     if text := "\n\n".join(filter(None, (words.strip(), piped.strip()))):
         return text
     raise ClientError("Give some text after the model's name, or pipe it in.")

@@ -32,6 +32,7 @@ class Steps:
         self._queue: queue.PriorityQueue[tuple[float, int, Callable[[], None]]] = queue.PriorityQueue()
         self._serials = itertools.count()
         self._busy = threading.Lock()
+        host.memory.count_behind = self._queue.qsize
         threading.Thread(target=self._work, name="inference", daemon=True).start()
 
     def load(self, work: Callable[[], T]) -> T:
