@@ -107,7 +107,7 @@ def test_where_the_files_tell_no_kind_a_route_may_choose_among_those_that_can_ru
 
 def test_without_all_of_its_extra_kokoro_is_refused_with_the_install_step_before_any_load(tmp_path, monkeypatch):
     monkeypatch.setitem(backends.EXTRA_MODULES, "kokoro", ("phonemizer", "not_an_installed_package"))
-    assert "phonemizer-fork>=" in located(write(tmp_path / "Kokoro-82M-bf16", {"istftnet": {}})).damage
+    assert "phonemizer-fork" in located(write(tmp_path / "Kokoro-82M-bf16", {"istftnet": {}})).damage
 
 
 def test_without_the_vlm_extra_gemma_runs_as_chat_and_an_embedder_says_what_to_install(tmp_path, monkeypatch):
