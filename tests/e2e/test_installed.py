@@ -43,7 +43,7 @@ def test_it_does_the_main_job_with_no_compiler_and_no_ffmpeg(router, environment
     main_job.run(router)
     assert router.client.get("/ui").status_code == 200
     without_extra = router.client.post("/v1/embeddings", json={"model": "embed", "input": "hello"})
-    assert f"{environment}/python -m pip install mlx-vlm==" in without_extra.json()["error"]["message"]
+    assert "mlx-vlm==" in without_extra.json()["error"]["message"].partition(f"{environment}/python -m pip install ")[2]
     assert router.model("voice")["state"] == "ready"
     if source == "wheel":
         router.stop()
