@@ -27,6 +27,17 @@ class Row:
         return f"| {self.measure} | {self.ours} | {self.baseline} | {self.result} | {self.target} | {verdict} |"
 
 
+@dataclass(frozen=True)
+class Comparison(Row):
+    """A row with no target, and so with no verdict."""
+
+    target: str = "none"
+    met: bool = True
+
+    def __str__(self):
+        return f"| {self.measure} | {self.ours} | {self.baseline} | {self.result} | {self.target} | |"
+
+
 def quick_command(name, *start_seconds, port="${PORT}"):
     return [sys.executable, "-I", "-S", str(HERE / "quick_standin.py"), str(port), name, *map(str, start_seconds)]
 

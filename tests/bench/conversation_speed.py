@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from tests.bench import peers
-from tests.bench.common import Row, timed
+from tests.bench.common import Comparison, Row, timed
 from tests.support.models import SMOLLM
 from tests.support.router import CHAT, Router
 
@@ -27,13 +27,6 @@ class Times:
     afresh: float
     warm: float
     after_swap: float
-
-
-class Comparison(Row):
-    """A row with no target, and so with no verdict."""
-
-    def __str__(self):
-        return f"| {self.measure} | {self.ours} | {self.baseline} | {self.result} | {self.target} | |"
 
 
 def ask(client, model, messages):
@@ -99,9 +92,7 @@ def against_peer(engine, ours, peer, theirs):
         (f"First token after a swap, {ours.tokens:,} tokens", ours.after_swap, theirs.after_swap),
         ("Cold-start penalty", ours.cold_penalty, theirs.cold_penalty),
     ):
-        yield Comparison(
-            f"{what}, {engine}", f"{own:.2f} s", f"{peer}, {other:.2f} s", f"{own / other:.2f} times", "none", True
-        )
+        yield Comparison(f"{what}, {engine}", f"{own:.2f} s", f"{peer}, {other:.2f} s", f"{own / other:.2f} times")
 
 
 def after_swap(router, tokens=4000, rounds=5):

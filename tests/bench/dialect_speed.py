@@ -5,11 +5,11 @@ import json
 import time
 from statistics import median
 
-from tests.bench.common import Row
+from tests.bench.common import Comparison, Row
 from tests.support.models import SMOLLM
 from tests.support.router import CHAT
 
-ROUNDS = 24
+ROUNDS = 36
 TOKENS = 16
 PROMPT = "Write a long story about a lighthouse."
 MESSAGES = [{"role": "user", "content": PROMPT}]
@@ -43,14 +43,15 @@ WAYS = {
 
 
 def tokens_per_second(client, path, body, text_in):
-    """From the first piece of text to the last, so that reading the prompt doesn't count."""
+    """The pieces at either end don't count: the first may hold several tokens, and the last follows with no step."""
     times = []
     with client.stream("POST", path, json={"model": "chat", "stream": True, **body}) as response:
         for line in response.raise_for_status().iter_lines():
             if (data := line.removeprefix("data: ")).startswith("{") and text_in(json.loads(data)):
                 times.append(time.perf_counter())
     assert len(times) > TOKENS * 0.8, f"{path} gave only {len(times)} pieces of text"
-    return (TOKENS - 1) / (times[-1] - times[0])
+    steady = times[1:-1]
+    return (len(steady) - 1) / (steady[-1] - steady[0])
 
 
 def dialects(router, rounds=ROUNDS):
@@ -65,4 +66,7 @@ def dialects(router, rounds=ROUNDS):
         ratio = median(ours / theirs for ours, theirs in zip(own, plain, strict=True))
         allowed = 0.10 if name == "with a schema" else 0.02
         figures = f"{median(own):.1f}", f"chat completions, {median(plain):.1f}", f"{ratio - 1:+.1%}"
-        yield Row(f"Tokens a second {name}", *figures, f"within {allowed:.0%}", ratio >= 1 - allowed)
+        if WAYS[name] is PLAIN:
+            yield Comparison(f"Tokens a second {name}", *figures)
+        else:
+            yield Row(f"Tokens a second {name}", *figures, f"within {allowed:.0%}", ratio >= 1 - allowed)
