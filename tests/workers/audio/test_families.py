@@ -1,5 +1,6 @@
 """Models whose real weights the tests can't have, on generated checkpoints under mlx-audio's own code."""
 
+import itertools
 import json
 import re
 import shutil
@@ -125,6 +126,98 @@ def test_chatterbox_gets_passages_and_says_when_its_audio_reaches_the_limit(tmp_
     assert " ".join(passages) == (SENTENCE * 10).strip()
     with pytest.raises(WorkerError, match="limit of 100 tokens"):
         list(speaker.speak(Script(SENTENCE, extras={"max_tokens": 100})))
+
+
+def chatterbox_turbo_saying(tokens, _monkeypatch):
+    from mlx_audio.tts.models.chatterbox_turbo import chatterbox_turbo
+
+    def infer(chunk_size, **_):
+        for start in range(0, tokens, chunk_size):
+            yield mx.zeros((1, min(chunk_size, tokens - start)), mx.int32), start + chunk_size >= tokens
+
+    def sound(speech_tokens, prev_audio_samples=0, **_):
+        size = speech_tokens.shape[1] * 24_000 // 25
+        return mx.zeros(size - prev_audio_samples), size
+
+    return bare(
+        chatterbox_turbo.ChatterboxTurboTTS,
+        sr=24_000,
+        tokenizer=None,
+        _conds=SimpleNamespace(t3=None, gen=None),
+        t3=SimpleNamespace(inference_turbo_stream=infer),
+        s3gen=SimpleNamespace(inference=sound, inference_stream=sound),
+    )
+
+
+def voxtral_saying(tokens, _monkeypatch):
+    from mlx_audio.tts.models.voxtral_tts import voxtral_tts
+
+    codes = itertools.chain(itertools.repeat(2, tokens), [1])
+    backbone = SimpleNamespace(model=lambda *_, **__: mx.zeros((1, 1, 1)), make_cache=list)
+    return bare(
+        voxtral_tts.Model,
+        config=SimpleNamespace(sample_rate=24_000, audio_token_id=0),
+        tokenizer=object(),
+        _encode_text=lambda *_: [0],
+        _build_input_embeddings=lambda *_: None,
+        _codes_to_global_indices=lambda frame: frame,
+        language_model=SimpleNamespace(model=backbone),
+        acoustic_transformer=SimpleNamespace(decode_one_frame=lambda _: mx.array([[next(codes)]])),
+        audio_codebook_embeddings={"embeddings": lambda _: mx.zeros((1, 1, 1))},
+        audio_tokenizer=SimpleNamespace(decode=lambda frames: mx.zeros((1, frames.shape[1] * 1920))),
+    )
+
+
+def higgs_saying(tokens, monkeypatch):
+    from mlx_audio.tts.models.higgs_audio import model as higgs
+
+    def frames(*_, max_new_frames, **__):
+        for left in list(reversed(range(tokens)))[: max_new_frames + 1]:
+            yield mx.zeros(2, mx.int32), {"num_remaining_delays": left}
+
+    monkeypatch.setattr(higgs, "build_prompt", lambda *_, **__: (None, None, None))
+    return bare(
+        higgs.Model,
+        _config=SimpleNamespace(audio_num_codebooks=2, audio_codebook_size=8),
+        _sample_rate=24_000,
+        _tokenizer=object(),
+        _codec=SimpleNamespace(decode=lambda codes: mx.zeros(codes.shape[0] * 960)),
+        _generate_raw_frames=frames,
+        embed_tokens=None,
+        audio_codebook_embeddings=None,
+    )
+
+
+def moss_saying(tokens, _monkeypatch):
+    from mlx_audio.tts.models.moss_tts import moss_tts
+
+    def processor(*_, **__):
+        return {"input_ids": mx.zeros((1, 1, 2), mx.int32)}
+
+    def rows(_prompt, max_new_tokens, **_):
+        return itertools.repeat(mx.zeros((1, 1, 2), mx.int32), min(tokens, max_new_tokens))
+
+    processor.build_user_message = dict
+    decoder = SimpleNamespace(decode_frames=lambda frames: mx.zeros((frames.shape[0] * 1920, 2)))
+    return bare(
+        moss_tts.Model,
+        config=SimpleNamespace(sampling_rate=24_000, n_vq=1, is_v15_local_transformer=True),
+        tokenizer=object(),
+        _processor=lambda: processor,
+        _iter_v15_local_rows=rows,
+        _make_audio_tokenizer_streaming_decoder=lambda **_: decoder,
+    )
+
+
+@pytest.mark.parametrize("saying", [chatterbox_turbo_saying, voxtral_saying, higgs_saying, moss_saying])
+def test_the_chunks_of_a_stream_count_together_towards_the_limit(saying, tmp_path, monkeypatch):
+    def chunks(tokens):
+        speaker = in_process(Speaker, saying(tokens, monkeypatch), tmp_path)
+        return list(speaker.speak(Script(SENTENCE, extras={"max_tokens": 200})))
+
+    assert len(chunks(190)) > 2
+    with pytest.raises(WorkerError, match="limit of 200 tokens"):
+        chunks(210)
 
 
 def test_kokoro_cuts_a_sentence_between_words_once_it_knows_that_there_is_no_room_for_it():

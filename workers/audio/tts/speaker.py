@@ -4,7 +4,7 @@ Every model is given its text in passages. Left alone, many stop without a word 
 """
 
 import inspect
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +38,7 @@ class Traits:
     passage_characters: int = PASSAGE_CHARACTERS
     max_tokens: int | None = None  # in place of a default that a slowly spoken passage would reach
     tokens_per_second: int | None = None  # where its results count the tokens of the text, not those of the audio
+    numbers_chunks: bool = False  # its stream gives each chunk a `segment_idx` of its own, though they share a budget
     needs_ref_text: bool = False  # without it, the model ignores `ref_audio`
     # Others have a `speed` parameter too, but ignore it, refuse it, know only a few values or shift the pitch.
     paces_itself: bool = False
@@ -47,9 +48,11 @@ class Traits:
 # `llama` is Orpheus, `qwen3` is VyvoTTS and `sesame` is CSM.
 _TRAITS = {
     **dict.fromkeys(["llama", "qwen3"], Traits(160, max_tokens=2400, needs_ref_text=True, upsamples=True)),
-    **dict.fromkeys(["chatterbox", "chatterbox_turbo"], Traits(tokens_per_second=25)),
+    **dict.fromkeys(["higgs_audio", "moss_tts", "voxtral_tts"], Traits(numbers_chunks=True)),
     **dict.fromkeys(["sesame", "tada", "voxcpm"], Traits(needs_ref_text=True)),
     **dict.fromkeys(["kokoro", "kitten_tts", "melotts"], Traits(paces_itself=True)),
+    "chatterbox": Traits(tokens_per_second=25),
+    "chatterbox_turbo": Traits(tokens_per_second=25, numbers_chunks=True),
     "outetts": Traits(160, max_tokens=4800),
     "bark": Traits(160),
 }
@@ -136,13 +139,13 @@ class Speaker:
     def _say(self, passage: str, arguments: Mapping[str, Any], stream: bool) -> Iterator[tuple[Samples, int]]:
         limit, per_second = self.token_limit(arguments), self._traits.tokens_per_second
         # A model that splits its text at lines has a budget for each.
-        spent: Counter[int] = Counter()
+        spent: defaultdict[int, float] = defaultdict(float)
         for result in upstream.generate(self.model, passage, arguments, stream):
             samples, rate = upstream.to_samples(result.audio), int(result.sample_rate)
-            # One token more, since a codec's output falls a little short of its tokens.
-            count = round(len(samples) / rate * per_second) + 1 if per_second else result.token_count
-            spent[result.segment_idx] += count
-            if limit and spent[result.segment_idx] >= limit:
+            segment = 0 if stream and self._traits.numbers_chunks else result.segment_idx
+            spent[segment] += len(samples) / rate * per_second if per_second else result.token_count
+            # A codec's output falls a little short of its tokens.
+            if limit and round(spent[segment]) + bool(per_second) >= limit:
                 raise upstream.stopped_short(limit, f"the passage that starts {passage[:40]!r}", _LIMIT_ADVICE)
             yield samples, rate
 
@@ -169,6 +172,8 @@ class Speaker:
             ref_audio=self._reference(script.reference) if script.reference else None,
             **script.extras,
         )
+        if "max_tokens" in asked and "max_tokens" not in self._parameters:
+            asked |= {name: asked["max_tokens"] for name in _TOKEN_LIMITS if name in self._parameters}
         # Unlike the speech-to-text models, many read these from **kwargs, and ignore the ones they don't know.
         return upstream.tolerated(self.model.generate, defaults | self.options | asked)
 
