@@ -50,6 +50,9 @@ GEMMA_4_SEEING = SIGLIP | {
     "default_output_length": 4,
     "position_embedding_size": 16,
 }
+OMNI_TEXT = TEXT | MROPE | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
+OMNI_TEXT |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
+OMNI_HEARING = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
 CONFIGS = {
     "qwen2_vl": TEXT | IDS | MROPE | {"vision_config": SEEING | {"embed_dim": 32, "hidden_size": 128}},
     "qwen3_vl": IDS
@@ -58,6 +61,17 @@ CONFIGS = {
         "vision_config": SEEING_3 | {"model_type": "qwen3_vl", "deepstack_visual_indexes": [0]},
     },
     "qwen3_5": IDS | {"text_config": QWEN_3_5, "vision_config": SEEING_3 | {"deepstack_visual_indexes": []}},
+    "qwen3_omni_moe": {
+        "enable_audio_output": False,
+        "talker_config": {"text_config": OMNI_TEXT},
+        "thinker_config": IDS
+        | {
+            "audio_token_id": AUDIO,
+            "audio_config": OMNI_HEARING | {"output_dim": 128, "downsample_hidden_size": 8},
+            "text_config": OMNI_TEXT,
+            "vision_config": SEEING_3 | {"deepstack_visual_indexes": [0]},
+        },
+    },
     "gemma3": {
         "image_token_index": IMAGE,
         "hidden_size": 128,

@@ -17,7 +17,7 @@ from workers.text.engine.interface import Media, Prompt, Sampler, Token
 
 pytestmark = pytest.mark.slow
 
-RESUMING = ("qwen2_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "glm4v")
+RESUMING = ("qwen2_vl", "qwen3_vl", "qwen3_5", "qwen3_omni_moe", "gemma3", "gemma4", "glm4v")
 OTHERS = ("cohere_compass", "paligemma", "mllama", "florence2")
 
 
@@ -85,17 +85,20 @@ def test_an_answer_that_was_set_aside_goes_on_where_it_was(name, seeing):
             assert scored(rig.ask(given, 9, interrupt, alternatives=0)) == upstream(seeing(name), given, 9)
 
 
-def test_a_conversation_with_audio_goes_on_from_its_cache_and_other_audio_does_not(seeing):
+@pytest.mark.parametrize(
+    ("name", "shape", "frames"), [("gemma4", (1, 16, 128), 16), ("qwen3_omni_moe", (1, 128, 32), 32)], ids=str
+)
+def test_a_conversation_with_audio_goes_on_from_its_cache_and_other_audio_does_not(name, shape, frames, seeing):
     def heard(seed, rest):
-        features = mx.random.normal((1, 16, 128), key=mx.random.key(seed))
-        inputs = {"input_features": features, "input_features_mask": mx.ones((1, 16), mx.bool_)}
+        features = mx.random.normal(shape, key=mx.random.key(seed))
+        inputs = {"input_features": features, "input_features_mask": mx.ones((1, frames), mx.bool_)}
         mx.eval(inputs)
         return Prompt([*prompt(5), *[AUDIO] * 4, *rest], Media(inputs, (f"audio {seed}",)))
 
-    with Rig(seeing("gemma4"), "vlm", prefill_step_size=7) as rig:
+    with Rig(seeing(name), "vlm", prefill_step_size=7) as rig:
         for given, cached in [(heard(1, [1, 2]), 0), (heard(1, [1, 2, 3, 4]), 11), (heard(2, [1, 2]), 5)]:
             answer = rig.ask(given, 3, alternatives=0)
-            assert (scored(answer), answer.last.cached_tokens) == (upstream(seeing("gemma4"), given, 3), cached)
+            assert (scored(answer), answer.last.cached_tokens) == (upstream(seeing(name), given, 3), cached)
 
 
 DFLASH = TEXT | {"model_type": "qwen3", "num_hidden_layers": 1, "block_size": 4, "num_target_layers": 2}

@@ -85,6 +85,7 @@ class Preparer:
 
 
 def _placeholders(config: Any, kind: str) -> set[int]:
+    config = getattr(config, "thinker_config", config)  # Qwen3-Omni keeps them there
     tokens = (getattr(config, f"{kind}_token_{ending}", None) for ending in ("id", "index"))
     return {token for token in tokens if isinstance(token, int)}
 
