@@ -12,6 +12,8 @@ import pytest
 from router.cli.client import Client, ClientError, find_router
 from tests.support.router import is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "[bold]x[/red]:smile:"
 
 

@@ -7,6 +7,8 @@ from tests.support.hub import fake_model
 from tests.support.models import SMOLLM, snapshot
 from tests.support.router import is_running
 
+pytestmark = pytest.mark.slow
+
 GB = 10**9
 
 

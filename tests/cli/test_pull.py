@@ -10,13 +10,14 @@ from tests.support.hub import HELD_AT_BYTES, PROCESSOR_FILES, fake_model, whispe
 from tests.support.models import MINILM
 from tests.support.router import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def own_cache(hub, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(hub.cache))
 
 
-@pytest.mark.slow
 def test_a_real_model_is_pulled_into_a_cache_that_the_hubs_client_can_use(cli, hub):
     from huggingface_hub import try_to_load_from_cache
 
@@ -79,7 +80,6 @@ def test_a_failed_update_leaves_the_cached_version_in_use(cli, hub):
     assert cached_snapshot("acme/one").name == new
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lists_sizes", [True, False])
 def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_stalled_download(cli, hub, lists_sizes):
     hub.publish("acme/one", fake_model(large=True))
@@ -103,7 +103,6 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_ends_a_stalled_download(cli, hub, lis
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trouble", [None, "spoilt part", "no ranges", "broken again"])
 def test_a_file_whose_transfer_failed_goes_on_where_it_stopped(cli, hub, trouble):
     files = fake_model(large=True)

@@ -16,6 +16,8 @@ from tests.support.hub import fake_model, write_files
 from tests.support.main_job import SOPRANO_SECONDS, models
 from tests.support.router import MLX_SWAP, clean_environment, is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 # Streams back the conversation that it was sent, with an escape sequence at its end.
 ECHO = """
 import json, sys
@@ -56,7 +58,6 @@ def test_a_prompt_a_pipe_or_both_get_one_answer_as_it_was_written(router, cli):
     assert "Did you mean 'echo'?" in cli("run", "eho", "hi", "--url", router.url, status=1).stderr
 
 
-@pytest.mark.slow
 def test_odd_pipes_and_odd_answers_end_without_a_traceback(router, cli, tmp_path):
     router.start(models=ECHO_MODELS)
     run = ("run", "echo", "--url", router.url)
@@ -72,7 +73,6 @@ def test_odd_pipes_and_odd_answers_end_without_a_traceback(router, cli, tmp_path
     assert "no part of an answer: junk" in cli(*run, "garble", status=1).stderr
 
 
-@pytest.mark.slow
 def test_a_router_of_its_own_takes_what_list_shows_and_a_relative_path(cli, hub, tmp_path):
     for folder in (".lmstudio/models/studio/own", "my 100% [é]"):
         write_files(tmp_path / folder, fake_model() | {"config.json": b'{"model_type": "novel"}'})
@@ -83,7 +83,6 @@ def test_a_router_of_its_own_takes_what_list_shows_and_a_relative_path(cli, hub,
     assert not hub.requests
 
 
-@pytest.mark.slow
 def test_with_no_router_it_starts_one_that_goes_with_it_even_after_a_kill(router, cli, closed_port):
     router.write(models=ECHO_MODELS, api_keys=["secret"], spare_workers=0)
     run = ("run", "echo", "--config", router.registry_path)
@@ -128,7 +127,6 @@ def test_a_conversation_in_a_real_terminal(router, program, tmp_path):
         subprocess.run([*tmux, "kill-server"])
 
 
-@pytest.mark.slow
 def test_real_models_chat_hear_and_speak(router, cli, tmp_path):
     router.start(models=models(router.folder))
     url = ("--url", router.url)
@@ -167,7 +165,6 @@ def agents(tmp_path):
     assert not list(home.iterdir())
 
 
-@pytest.mark.slow
 def test_an_agent_gets_the_model_and_its_real_context_length_and_no_key_in_its_arguments(router, cli, agents):
     router.start(models=models(router.folder), api_keys=["secret"], key="secret", spare_workers=0)
     given = ("--model", "chat", "--url", router.url, "--api-key", "secret", "--", "-p", "hello there")
@@ -187,7 +184,6 @@ def test_an_agent_gets_the_model_and_its_real_context_length_and_no_key_in_its_a
     assert "needs a chat model" in cli("launch", "codex", "--model", "whisper", *given[2:], env=agents, status=1).stderr
 
 
-@pytest.mark.slow
 def test_an_agent_is_not_given_a_guess_at_the_context_length(router, cli, agents):
     router.start(models={"a": router.standin("a")})
     launch = ("launch", "codex", "--model", "a", "--url", router.url)

@@ -33,6 +33,7 @@ def test_on_one_slot_the_openai_client_transcribes_chats_and_speaks_and_each_ear
     main_job.run(router)
 
 
+@pytest.mark.slow
 def test_without_a_registry_a_client_may_name_a_cached_model_and_no_network_is_needed(router):
     snapshot(SMOLLM)
     with socket.create_server(("127.0.0.1", 0)) as hub:
@@ -66,6 +67,7 @@ def test_twenty_switches_leave_the_memory_of_the_whole_tree_flat(router):
     assert max(sizes) <= min(sizes) * 1.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOLLM, WHISPER])
 def test_the_reported_size_is_the_operating_systems_and_an_unload_gives_it_back(router, model):
     router.start(models={"m": {"model": str(snapshot(model))}})
@@ -82,6 +84,7 @@ def test_the_reported_size_is_the_operating_systems_and_an_unload_gives_it_back(
     assert after == pytest.approx(before, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_model_that_will_not_load_says_why_and_leaves_a_model_that_fits_beside_it_alone(router):
     broken = router.folder / "broken"
     shutil.copytree(snapshot(SMOLLM), broken, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -95,6 +98,7 @@ def test_a_model_that_will_not_load_says_why_and_leaves_a_model_that_fits_beside
     assert is_running(other)
 
 
+@pytest.mark.slow
 def test_truncated_weights_evict_nothing_and_load_once_they_are_mended(router):
     voice = main_job.models(router.folder)["voice"]
     weights = router.folder / voice["model"] / "model.safetensors"

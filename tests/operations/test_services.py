@@ -20,6 +20,8 @@ from tests.operations.shipped import serving
 from tests.support.hub import write_files
 from tests.support.router import CHAT, clean_environment, free_port, standin_command, wait_for
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-P", "-m", "router"]
 VARIABLES = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
 # The default stop_timeout of a 100 GB worker, and the shutdown_notice that HAProxy needs.
@@ -167,7 +169,6 @@ def test_it_is_installed_replaced_and_removed_through_its_manager(home, registry
     assert not path.exists() and not (home / "up").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["darwin", "linux"])
 def test_a_service_that_was_set_up_by_hand_is_replaced_with_its_variables_and_never_lost(home, service, platform):
     by_hand = {"OLD_KEY": "old secret", "HF_TOKEN": "token"}

@@ -14,6 +14,8 @@ from tests.workers.chat.clients import NAME, connect, error_of, events_of, user
 from tests.workers.chat.scripted import DICE, HELLO, IDS, TOOLS
 from workers.contract.protocol import MODEL_HEADER
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["chat", pytest.param("vlm", marks=pytest.mark.slow)])
 def kind(request):
@@ -79,7 +81,6 @@ def test_a_message_cut_short_in_the_middle_of_an_emoji_is_answered(api):
     assert api.http.post("/v1/chat/completions", content=body).json()["choices"]
 
 
-@pytest.mark.slow
 def test_a_real_model_names_the_capital_of_france_and_reuses_the_prompt(smollm):
     first, second = (smollm.chat("What is the capital of France?", max_tokens=10).json() for _ in range(2))
     assert "Paris" in first["choices"][0]["message"]["content"]
@@ -87,7 +88,6 @@ def test_a_real_model_names_the_capital_of_france_and_reuses_the_prompt(smollm):
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] > first["usage"]["prompt_tokens"] / 2
 
 
-@pytest.mark.slow
 def test_a_real_model_with_no_tool_format_makes_a_forced_call_and_reads_its_result(smollm):
     asked = user("What is the weather in Paris?")
     tools = strict(scripted.WEATHER["parameters"] | {"required": ["city"]})
@@ -98,7 +98,6 @@ def test_a_real_model_with_no_tool_format_makes_a_forced_call_and_reads_its_resu
     assert count(smollm, messages=history, tools=tools) > count(smollm, messages=asked, tools=tools) + 30
 
 
-@pytest.mark.slow
 def test_a_real_model_fills_a_schema(smollm):
     schema = CITY | {"properties": {"city": {"type": "string", "maxLength": 20}}}
     text = smollm.say("Which city is the capital of France? Answer in JSON.", response_format=as_json(schema))
@@ -106,7 +105,6 @@ def test_a_real_model_fills_a_schema(smollm):
     assert "Paris" in text
 
 
-@pytest.mark.slow
 def test_a_real_model_continues_a_message_and_a_completion_with_their_spaces(smollm):
     messages = [*user("What is the capital of France?"), {"role": "assistant", "content": "The capital of France is"}]
     answer = smollm.post("/v1/chat/completions", messages=messages, continue_final_message=True, max_tokens=1).json()

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Prints how many of transformers' model files were read as text, and a digest of all that it offers for import.
 SCRIPT = """
 import hashlib, sys

@@ -15,6 +15,8 @@ from tests.workers.engine.rig import Rig, prompt
 from workers.text.engine import prompt_file
 from workers.text.engine.interface import Prompt
 
+pytestmark = pytest.mark.slow
+
 FIRST = prompt(60)
 LATER = FIRST + prompt(9, 1)
 QUANTIZED = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 0}
