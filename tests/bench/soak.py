@@ -18,8 +18,18 @@ from tests.bench.common import quick_command
 from tests.support.router import CHAT, Router, is_running, wait_for
 
 HANG_SECONDS = 180
-# A killed worker's last requests, and those refused while it backs off from a killed start, end within this time.
+# A killed worker's last requests end within this time.
 AFTERMATH_SECONDS = 5
+
+
+def follows_from(kills, began, problem):
+    """Whether its model's kills, at these times, explain the failure of a request that began then."""
+    if not kills or not ("SIGKILL" in problem or "ClientPayloadError" in problem):
+        return False
+    # The backoff doubles with each kill in a row, up to a minute.
+    recent = sum(at > kills[-1] - 120 for at in kills)
+    backoff_seconds = min(60, 2 ** (recent - 1)) if "backing_off" in problem else 0
+    return began <= kills[-1] + backoff_seconds + AFTERMATH_SECONDS
 
 
 class Soak:
@@ -96,8 +106,8 @@ class Soak:
         if self.counts["hung"]:
             self.findings.append(f"{self.counts['hung']} requests hung")
         for model, began, ended, problem in self.failures:
-            killed = any(name == model and began - AFTERMATH_SECONDS <= at <= ended for name, at in self.kills)
-            if not (killed and ("SIGKILL" in problem or "ClientPayloadError" in problem)):
+            kills = [at for name, at in self.kills if name == model and at <= ended]
+            if not follows_from(kills, began, problem):
                 self.findings.append(f"a request for {model} failed though its worker wasn't killed: {problem}")
         quarter = max(1, len(self.samples) // 4)
         # A sample may catch any number of the clients with a connection to a worker. The count at the end is exact.

@@ -1,6 +1,14 @@
 import pytest
 
-from tests.bench.soak import soak
+from tests.bench.soak import follows_from, soak
+
+
+def test_a_refusal_is_excused_only_for_as_long_as_the_kills_make_the_backoff():
+    refusal = "503 backing_off: it was killed by SIGKILL"
+    assert follows_from([0, 3, 9, 16], 23, refusal)
+    assert not follows_from([16], 23, refusal)
+    assert not follows_from([0, 3, 9, 16], 23, "502 it was killed by SIGKILL")
+    assert not follows_from([], 23, refusal)
 
 
 @pytest.mark.slow
