@@ -17,7 +17,7 @@ from workers.contract.protocol import MODEL_HEADER
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["chat", pytest.param("vlm", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["chat", "vlm"])
 def kind(request):
     return request.param
 

@@ -80,6 +80,7 @@ class Speaker:
         self.voices = voices.list_voices(Path(runner.spec.path))
         self._traits = _TRAITS.get(self.family, Traits())
         self._parameters = upstream.parameters(model.generate)
+        self._limit_names = [name for name in _TOKEN_LIMITS if name in self._parameters]
         self.paces_itself = self._traits.paces_itself
         self.passage_characters = runner.own_options.max_passage_characters or self._traits.passage_characters
         self._streamed_cost = self.cost = Cost.from_weights(model, self.rate * _VOCODER_BYTES_PER_SAMPLE)
@@ -151,7 +152,7 @@ class Speaker:
 
     def token_limit(self, arguments: Mapping[str, Any]) -> int | None:
         """None where the model has no limit, or keeps it to itself."""
-        names = [name for name in _TOKEN_LIMITS if name in self._parameters]
+        names = self._limit_names
         limits = [*map(arguments.get, names), *(self._parameters[name].default for name in names)]
         return next((limit for limit in limits if isinstance(limit, int)), None)
 
@@ -173,7 +174,7 @@ class Speaker:
             **script.extras,
         )
         if "max_tokens" in asked and "max_tokens" not in self._parameters:
-            asked |= {name: asked["max_tokens"] for name in _TOKEN_LIMITS if name in self._parameters}
+            asked |= dict.fromkeys(self._limit_names, asked["max_tokens"])
         # Unlike the speech-to-text models, many read these from **kwargs, and ignore the ones they don't know.
         return upstream.tolerated(self.model.generate, defaults | self.options | asked)
 
