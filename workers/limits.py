@@ -8,6 +8,7 @@ import mlx.core as mx
 import psutil
 
 CACHE_LIMIT_BYTES = 128 * 2**20
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 _ceilings = {"set_cache_limit": CACHE_LIMIT_BYTES, "set_wired_limit": 0}
 _process = psutil.Process()
@@ -23,6 +24,9 @@ def install() -> None:
         if hasattr(mx.metal, name):
             setattr(mx.metal, name, capped)
     mx.set_cache_limit(CACHE_LIMIT_BYTES)
+    if sys.platform == "linux":
+        # glibc would give each thread a heap of its own, and `trim` can't free the top of those: up to 64 MB in each.
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def _capped(name: str, setter: Callable[[int], int]) -> Callable[[int], int]:

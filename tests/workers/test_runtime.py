@@ -38,10 +38,35 @@ mx.set_cache_limit(2**40)
 print(mx.set_cache_limit(0) == limits.CACHE_LIMIT_BYTES)
 """
 
+# Uses 50 MB on a thread, as a model does, and prints how much of it the process still holds after a trim.
+FREED_ON_A_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+
+from workers import limits
+
+
+def work():
+    bytes(30_000_000)  # once it has seen such a size freed, glibc keeps up to twice as much for reuse
+    return len([b"x" * 1_000_000 for _ in range(50)])
+
+
+limits.install()
+before = limits.held_bytes()
+with ThreadPoolExecutor(1) as thread:
+    thread.submit(work).result()
+    limits.trim()
+    print(limits.held_bytes() - before)
+"""
+
 
 def test_the_backends_cannot_raise_the_wired_or_the_cache_limit():
     output = subprocess.run([sys.executable, "-c", GREEDY], stdout=subprocess.PIPE, text=True, check=True).stdout
     assert output.split() == ["3000", "0", "8000", "0", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc's malloc")
+def test_a_trim_gives_back_what_another_thread_has_freed():
+    assert int(subprocess.check_output([sys.executable, "-c", FREED_ON_A_THREAD])) < 5_000_000
 
 
 def test_a_spare_exits_when_the_router_goes():

@@ -30,6 +30,7 @@ def loaded(router, name):
 
 def wait_until_back_at_rest(router, name, pid, resting_bytes):
     wait_for(lambda: max(held_bytes(pid), router.model(name)["charged_bytes"]) < 1.1 * resting_bytes)
+    print(f"{held_bytes(pid) // MB} MB afterwards")
     assert router.model(name)["pid"] == pid
 
 
