@@ -1,7 +1,8 @@
 """The real models that tests run."""
 
 from functools import cache
-from pathlib import Path
+
+from router.models import hub
 
 WHISPER = "openai/whisper-tiny"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -9,10 +10,23 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
+_WANTED = (".json", ".safetensors", ".txt", ".jinja", ".model")
+
 
 @cache
 def snapshot(repo_id):
-    from huggingface_hub import snapshot_download
+    """The model's folder in the hub's cache. A model that is there already needs no network."""
+    if not hub.cached_snapshot(repo_id):
+        _fetch(repo_id)
+    return hub.snapshot(repo_id)
 
-    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
-    return Path(snapshot_download(repo_id, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"]))
+
+def _fetch(repo_id):
+    """File by file, as the router does. `snapshot_download` also needs a listing by commit, which a mirror may lack."""
+    from huggingface_hub import hf_hub_download, model_info
+
+    info = model_info(repo_id)
+    for name in (file.rfilename for file in info.siblings):
+        if name.endswith(_WANTED) and not name.startswith(("onnx/", "openvino/")):
+            hf_hub_download(repo_id, name, revision=info.sha, cache_dir=hub.cache_folder())
+    hub.point_to(repo_id, None, info.sha)
