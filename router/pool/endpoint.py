@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import lru_cache
 
 import aiohttp
+from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
@@ -19,6 +20,21 @@ _NO_CONNECTION = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 class NotConnected(Exception):
     """Nothing has been sent."""
+
+
+class _ForeignResponse(aiohttp.ClientResponse):
+    """Keeps its connection for the next request only after a success with a length.
+
+    llama-server closes after every stream, and uvicorn after an exception, though neither says so in the answer.
+    A request written just then would be lost, and may not be sent twice.
+    """
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        transport = connection.transport
+        await super().start(connection)
+        if transport and not (self.ok and self.content_length is not None):
+            self.content.on_eof(transport.close)  # any later, and another request could have taken it
+        return self
 
 
 async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
@@ -40,9 +56,11 @@ async def _refuse_redirect(request: aiohttp.ClientRequest, send: aiohttp.ClientH
 
 
 def _session(connector: aiohttp.BaseConnector, *, for_socket: bool = False) -> aiohttp.ClientSession:
+    is_foreign = isinstance(connector, aiohttp.TCPConnector)
     return aiohttp.ClientSession(
         connector=connector,
         connector_owner=not for_socket,
+        response_class=_ForeignResponse if is_foreign and not for_socket else aiohttp.ClientResponse,
         middlewares=(_send_once, _refuse_redirect) if for_socket else (),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -6,6 +6,7 @@
     {"wait": path}   wait until this file exists        {"echo": 1}   answer with the request's own head
     {"exit": n}      end the process                    {"count": path}   add one character to this file
     {"unless": path, "send": "text"}   if this file doesn't exist, send the text and stop there
+    {"listen": 1}    wait until more arrives on this connection, or the router closes it
 
 With an `X-Unread` header, the request's body is left unread.
 """
@@ -36,6 +37,8 @@ class Handler(socketserver.StreamRequestHandler):
                 case {"wait": path}:
                     while not os.path.exists(path):
                         time.sleep(0.01)
+                case {"listen": _}:
+                    self.rfile.read(1)
                 case {"echo": _}:
                     start = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(head)
                     self.wfile.write(start + head)
