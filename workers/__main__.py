@@ -3,7 +3,7 @@
 import socket
 import sys
 
-from workers.runtime import run
+from workers.runtime.life import run
 
 control = socket.socket(fileno=int(sys.argv[1]))
 control.set_inheritable(False)

@@ -9,7 +9,7 @@ from typing import IO, Any
 import av
 from av.container import InputContainer
 
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 MAX_JOINED_FILES = 20_000
 

@@ -20,7 +20,7 @@ from urllib.parse import unquote, urlsplit
 from workers.contract import access
 from workers.contract.options import MAX_IMAGE_PIXELS
 from workers.contract.protocol import LoadSpec
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers import containers
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 Samples = NDArray[np.float32]
 

@@ -11,10 +11,10 @@ from aiohttp import HttpVersion11, web
 from router.api import following, guards, models, operator, page, translate
 from router.api.forward import forward
 from router.api.service import Handler, Service
+from router.calls.call import UPSTREAM_PREFIX
+from router.calls.receive import check_size
 from router.dialects.errors import error_body
 from router.errors import CLIENT_LEFT, ApiError
-from router.proxy.call import UPSTREAM_PREFIX
-from router.proxy.receive import check_size
 
 log = logging.getLogger(__name__)
 

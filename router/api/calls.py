@@ -12,13 +12,13 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from router.api import guards
 from router.api.service import Service
+from router.calls.body import Body
+from router.calls.call import UPSTREAM_PREFIX, Call, CallOutcome, read_call, read_form, read_upstream_call
+from router.calls.caller import ANYONE, Caller
+from router.calls.exchange import Answer, exchange
+from router.calls.json_fields import encode_json, read_json
 from router.errors import CLIENT_LEFT, ApiError
 from router.pool.lease import Lease
-from router.proxy.body import Body
-from router.proxy.call import UPSTREAM_PREFIX, Call, CallOutcome, read_call, read_form, read_upstream_call
-from router.proxy.caller import ANYONE, Caller
-from router.proxy.exchange import Answer, exchange
-from router.proxy.json_fields import encode_json, read_json
 
 log = logging.getLogger(__name__)
 

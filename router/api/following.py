@@ -11,12 +11,12 @@ from aiohttp import web
 from router.api import guards
 from router.api.models import operated
 from router.api.service import Service
+from router.calls.caller import Caller
+from router.calls.json_fields import encode_json
 from router.errors import ApiError
 from router.journal import Happening
 from router.pool.pool import Pool
 from router.processes.output import Output
-from router.proxy.caller import Caller
-from router.proxy.json_fields import encode_json
 
 POLL_SECONDS = 0.25
 PIECE_BYTES = 128 * 1024

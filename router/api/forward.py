@@ -7,14 +7,14 @@ from aiohttp import WSMsgType, web
 from router.api import guards
 from router.api.calls import SOCKET_OPENED, Counted
 from router.api.service import Service
+from router.calls import sockets
+from router.calls.body import BLOCK_BYTES
+from router.calls.call import Call, make_call, wants_socket
+from router.calls.exchange import exchange
+from router.calls.json_fields import read_json
+from router.calls.relay import Relay
 from router.dialects.errors import error_body
 from router.errors import ApiError
-from router.proxy import sockets
-from router.proxy.body import BLOCK_BYTES
-from router.proxy.call import Call, make_call, wants_socket
-from router.proxy.exchange import exchange
-from router.proxy.json_fields import read_json
-from router.proxy.relay import Relay
 
 # The WebSocket that names its model in its first message.
 NAMED_LATER_ROUTE = "/v1/audio/transcriptions/realtime"

@@ -6,12 +6,12 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from router.calls.caller import ANYONE, Caller, key_digest
+from router.calls.sockets import KEY_PROTOCOL, offered_protocols
 from router.config import Config, Key
 from router.config.resolved import is_loopback
 from router.config.schema import PRIORITIES
 from router.errors import ApiError
-from router.proxy.caller import ANYONE, Caller, key_digest
-from router.proxy.sockets import KEY_PROTOCOL, offered_protocols
 
 _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
 

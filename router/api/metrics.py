@@ -10,11 +10,11 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from router.api.traffic import NO_MODEL, PREFIX, Traffic, counter, histogram
+from router.calls.caller import Caller
 from router.journal import Happening, What
 from router.pool.pool import Pool
 from router.pool.reports import GuessSettled, Report, StoreUsed, TokensUsed
 from router.pool.view import Status
-from router.proxy.caller import Caller
 from router.reloading import Reloader
 from router.scheduler.states import Reason, State
 

@@ -13,12 +13,12 @@ from router.api.calls import load_now, new_body
 from router.api.forward import forward
 from router.api.service import Service
 from router.api.snapshots import encode_listing
+from router.calls.call import Call, CallOutcome
+from router.calls.caller import Caller
 from router.config import Model
 from router.errors import ApiError
 from router.models.names import Target
 from router.pool.pool import Pool
-from router.proxy.call import Call, CallOutcome
-from router.proxy.caller import Caller
 from workers.contract.voices import OPENAI_VOICES, list_voices
 
 PREFIX = "/v1/models/"

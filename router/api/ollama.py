@@ -12,14 +12,14 @@ from router.api.forward import relay
 from router.api.service import Service
 from router.api.translate_answer import Reply, json_response, raise_refusal, speaks
 from router.api.translate_body import empty_body, finish, translate_into
+from router.calls.body import Body
+from router.calls.call import Call, keep_alive_seconds
 from router.dialects.chat_request import Destination
 from router.dialects.documents import Json
 from router.dialects.ollama import embeddings
 from router.dialects.ollama.answer import OllamaWriter
 from router.dialects.ollama.request import OllamaPlan, translate_chat, translate_generate
 from router.dialects.writer import Stamp
-from router.proxy.body import Body
-from router.proxy.call import Call, keep_alive_seconds
 
 
 async def chat(request: web.BaseRequest, service: Service) -> web.StreamResponse:

@@ -8,9 +8,9 @@ from aiohttp import web
 from router.api.metrics import Metrics
 from router.api.snapshots import Snapshots
 from router.api.translate_store import ResponseStore
+from router.calls.body import Spool
+from router.calls.switchboard import Switchboard
 from router.pool.pool import Pool
-from router.proxy.body import Spool
-from router.proxy.switchboard import Switchboard
 from router.reloading import Reloader
 
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from router.calls.caller import Caller
+from router.calls.json_fields import encode_json
 from router.pool.pool import Pool
 from router.pool.view import Status
-from router.proxy.caller import Caller
-from router.proxy.json_fields import encode_json
 from router.reloading import Reloader
 
 VERSION = importlib.metadata.version("mlx-swap")

@@ -5,7 +5,7 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from router.proxy.call import UPSTREAM_PREFIX, CallOutcome
+from router.calls.call import UPSTREAM_PREFIX, CallOutcome
 from workers.contract.kinds import KINDS
 
 PREFIX = "mlx_swap_"

@@ -10,13 +10,13 @@ from aiohttp import web
 from router.api import guards
 from router.api.calls import ask
 from router.api.service import Service
+from router.calls.body import Body
+from router.calls.call import Call
+from router.calls.exchange import Answer
 from router.dialects.chat_stream import ChatReader, Piece, worker_error
 from router.dialects.documents import Json, dump
 from router.dialects.writer import Stamp, Writer
 from router.errors import ApiError
-from router.proxy.body import Body
-from router.proxy.call import Call
-from router.proxy.exchange import Answer
 
 # Claude Code and Codex give up on a stream after 300 s without an event.
 SILENCE_SECONDS = 60.0

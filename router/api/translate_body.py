@@ -13,13 +13,13 @@ from typing import TypeVar
 
 from router.api.calls import new_body
 from router.api.service import Service
+from router.calls import json_outline
+from router.calls.body import BLOCK_BYTES, Body
+from router.calls.call import Call
+from router.calls.json_fields import JsonBodyFields, not_an_object
 from router.dialects.chat_request import Destination
 from router.dialects.documents import Json
 from router.errors import ApiError
-from router.proxy import json_outline
-from router.proxy.body import BLOCK_BYTES, Body
-from router.proxy.call import Call
-from router.proxy.json_fields import JsonBodyFields, not_an_object
 from router.units import format_size
 
 Result = TypeVar("Result")

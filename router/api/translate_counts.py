@@ -6,12 +6,12 @@ from router.api.calls import ask
 from router.api.service import Service
 from router.api.translate_answer import raise_refusal, read_small
 from router.api.translate_body import empty_body, slimmed
+from router.calls.body import Body
+from router.calls.call import Call
 from router.dialects.chat_request import CHAT_PATH
 from router.dialects.chat_stream import ChatReader, Ending, Overflow, Text
 from router.dialects.documents import Json, dump
 from router.errors import ApiError
-from router.proxy.body import Body
-from router.proxy.call import Call
 
 _COUNT = re.compile(rb'{"count":(\d+)')  # the tokens that follow it may be megabytes
 

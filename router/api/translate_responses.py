@@ -11,13 +11,13 @@ from router.api.translate_answer import Reply, json_response, speaks
 from router.api.translate_body import destination_of, empty_body, json_body, slimmed
 from router.api.translate_counts import complete, count_tokens
 from router.api.translate_sealed import unsealed
+from router.calls.body import Body
+from router.calls.call import Call
 from router.dialects.responses import compaction
 from router.dialects.responses.answer import ResponsesWriter
 from router.dialects.responses.request import CLOSING, ResponsesPlan, translate
 from router.dialects.writer import Stamp
 from router.errors import ApiError
-from router.proxy.body import Body
-from router.proxy.call import Call
 
 
 async def create(request: web.BaseRequest, service: Service) -> web.StreamResponse:

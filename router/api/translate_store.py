@@ -11,8 +11,8 @@ import tempfile
 from dataclasses import dataclass
 from typing import IO
 
+from router.calls.body import BLOCK_BYTES, Body
 from router.errors import ApiError
-from router.proxy.body import BLOCK_BYTES, Body
 from router.units import format_size
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from wyoming.info import Info
 
 from router.api.calls import JSON, ask
 from router.api.service import Service
+from router.calls.caller import Caller
 from router.dialects.wyoming.audio import Format, from_wav
 from router.errors import ApiError
 from router.models.names import Target
 from router.multipart import encode_upload
-from router.proxy.caller import Caller
 from router.wyoming.hold import Hold
 from router.wyoming.offer import Offer, describe
 from workers.contract.languages import language_code

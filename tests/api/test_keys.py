@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from router.config import ConfigError, Sources, load
-from tests.proxy.support import dial, error_of, exchange, head, open_socket, shared_router
+from tests.calls.support import dial, error_of, exchange, head, open_socket, shared_router
 from tests.support.router import CHAT, MLX_SWAP, clean_environment, wait_for
 
 KEY, OTHER_KEY, ADMIN_KEY, WRONG_KEY = "secret-user", "secret-other", "secret-admin", "secret-wrong"

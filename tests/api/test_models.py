@@ -7,7 +7,7 @@ import openai
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.proxy.support import error_of, open_socket, shared_router, standin_server
+from tests.calls.support import error_of, open_socket, shared_router, standin_server
 from tests.support.router import is_running
 
 NAMES = ["org/echo", "gpt-4o", "own-tts", "remote", "speaker", "tts-1", "writer"]

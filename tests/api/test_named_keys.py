@@ -6,11 +6,11 @@ import httpx
 import pytest
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from router.calls.caller import Caller
+from router.calls.headers import to_worker
 from router.config import Sources, load
 from router.models.names import Names
-from router.proxy.caller import Caller
-from router.proxy.headers import to_worker
-from tests.proxy.support import error_of, shared_router
+from tests.calls.support import error_of, shared_router
 from tests.support.router import CHAT, wait_for
 from workers.contract.protocol import PRIORITY_HEADER
 

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from tests.proxy.support import error_of, shared_router
+from tests.calls.support import error_of, shared_router
 from tests.support.router import is_running, wait_for
 
 

@@ -3,7 +3,7 @@
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.proxy.support import error_of, exchange, head, open_socket, shared_router
+from tests.calls.support import error_of, exchange, head, open_socket, shared_router
 from tests.support.router import CHAT
 
 FOREIGN = [

@@ -17,7 +17,7 @@ from router.dialects.responses.request import CLOSING
 from router.dialects.responses.request import translate as from_responses
 from router.errors import ApiError
 from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, WEATHER, user
-from workers.text import request as worker
+from workers.text.chat import request as worker
 
 SCHEMA = WEATHER["parameters"]
 URL = "data:image/png;base64,iVBO"

@@ -15,8 +15,8 @@ import pytest
 from cryptography.fernet import Fernet
 
 from router.api.translate_store import MOST_RESPONSES, ResponseStore
+from router.calls.body import Body, Spool
 from router.errors import ApiError
-from router.proxy.body import Body, Spool
 from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, Clients, events_in, post, said, user
 from tests.support.router import Router, wait_for
 

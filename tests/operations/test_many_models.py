@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from router.api.metrics import MOST_UNUSED_MODELS
-from tests.proxy.support import shared_router
+from tests.calls.support import shared_router
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from workers.allowance import Abandoned, Allowance, HandedBack, NeverFits, Verdict
+from workers.runtime.allowance import Abandoned, Allowance, HandedBack, NeverFits, Verdict
 from workers.vectors.steps import Steps
 
 MB = 10**6

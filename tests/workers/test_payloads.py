@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.errors import WorkerError
-from workers.payloads import parse_object
+from workers.runtime.errors import WorkerError
+from workers.runtime.payloads import parse_object
 
 
 @settings(derandomize=True, database=None)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.worker import DirectWorker
-from workers.host import Host
+from workers.runtime.host import Host
 
 # Plays a Mac with a working set of 8,000 bytes, lets the backends raise the limits as they do, and prints the most that
 # reached MLX.
@@ -17,7 +17,7 @@ import mlx.core as mx
 
 wired = []
 mx.set_wired_limit = lambda limit: wired.append(limit) or 0
-from workers import limits
+from workers.runtime import limits
 
 limits.install()
 from mlx_lm.utils import maybe_set_recommended_wired_limit
@@ -42,7 +42,7 @@ print(mx.set_cache_limit(0) == limits.CACHE_LIMIT_BYTES)
 FREED_ON_A_THREAD = """
 from concurrent.futures import ThreadPoolExecutor
 
-from workers import limits
+from workers.runtime import limits
 
 
 def work():
@@ -100,7 +100,7 @@ def test_a_load_that_fails_says_why_and_exits(tmp_path):
 
 @pytest.mark.timeout(20)
 def test_progress_does_not_wait_for_a_router_that_is_not_reading(monkeypatch):
-    monkeypatch.setattr("workers.host.PROGRESS_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("workers.runtime.host.PROGRESS_INTERVAL_SECONDS", 0)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         host = Host(theirs)

@@ -4,13 +4,13 @@ from functools import partial
 import pytest
 from aiohttp import web
 
-from workers import server
-from workers.allowance import HandedBack, NeverFits
 from workers.contract.protocol import HANDED_BACK_HEADER, MODEL_HEADER, PRIORITY_HEADER, LoadSpec
-from workers.errors import WorkerError
-from workers.fields import FormFields, JsonFields
-from workers.payloads import event, line
-from workers.server import EVENT_STREAM, NDJSON, Streamed
+from workers.runtime import server
+from workers.runtime.allowance import HandedBack, NeverFits
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import FormFields, JsonFields
+from workers.runtime.payloads import event, line
+from workers.runtime.server import EVENT_STREAM, NDJSON, Streamed
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from tests.workers.audio.clients import RATE, clip_pcm, transcoded, wav
 from workers import containers, sound
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 SPEECH = np.frombuffer(clip_pcm(), "<i2")
 PLAIN = wav(SPEECH.tobytes())

@@ -181,7 +181,7 @@ def test_an_unknown_architecture_fails_the_load_by_name(kind, tmp_path):
 # Stands in for a spare, and lists what a load and a first request import and where they connect.
 SPARE = """
 import importlib, json, os, socket, sys, threading
-from workers.host import Host
+from workers.runtime.host import Host
 from workers.contract.kinds import KINDS
 from workers.contract.protocol import LoadSpec
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
+from workers.text.chat.request import read_chat
+from workers.text.chat.stops import StopScanner
 from workers.text.checkpoint import context_tokens
-from workers.text.request import read_chat
-from workers.text.stops import StopScanner
 
 
 @settings(derandomize=True, database=None)

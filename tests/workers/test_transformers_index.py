@@ -12,7 +12,7 @@ import hashlib, sys
 opened = []
 sys.addaudithook(lambda event, args: event == "open" and "/modeling_" in str(args[0]) and opened.append(args[0]))
 if sys.argv[1] == "cached":
-    from workers import transformers_index
+    from workers.runtime import transformers_index
     transformers_index.install()
 import transformers, transformers.models
 offered = [sorted(each._class_to_module.items()) for each in (transformers, transformers.models)]

@@ -15,8 +15,8 @@ from typing import Any, NoReturn, TypeVar
 import mlx.core as mx
 
 from workers.audio.upstream import patch
-from workers.errors import WorkerError, explain
-from workers.host import Host
+from workers.runtime.errors import WorkerError, explain
+from workers.runtime.host import Host
 
 T = TypeVar("T")
 

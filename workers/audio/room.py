@@ -14,9 +14,9 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from workers import limits
-from workers.allowance import Allowance, HandedBack, NeverFits, Verdict
 from workers.audio.inference import Inference
+from workers.runtime import limits
+from workers.runtime.allowance import Allowance, HandedBack, NeverFits, Verdict
 
 # For what MLX doesn't count: samples in NumPy, the encoder's buffers, Python's objects.
 OUTSIDE_MLX_BYTES = 16 * 2**20

@@ -4,16 +4,17 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn, TypeVar
 
-from workers import media, server
+from workers import media
 from workers.audio import recordings, uploads
 from workers.audio.inference import Inference
 from workers.audio.recordings import Recording
 from workers.audio.room import PieceRoom
 from workers.contract.protocol import LoadSpec
 from workers.contract.speech import SpeechOptions
-from workers.fields import FormFields
-from workers.host import Host
-from workers.server import WorkerRequest
+from workers.runtime import server
+from workers.runtime.fields import FormFields
+from workers.runtime.host import Host
+from workers.runtime.server import WorkerRequest
 
 F = TypeVar("F", bound=FormFields)
 

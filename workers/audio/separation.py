@@ -17,9 +17,9 @@ from workers.audio.recordings import Recording
 from workers.audio.room import Cost
 from workers.audio.runner import Runner
 from workers.contract.protocol import LoadSpec
-from workers.fields import FormFields
-from workers.host import Host
-from workers.server import Streamed, WorkerRequest
+from workers.runtime.fields import FormFields
+from workers.runtime.host import Host
+from workers.runtime.server import Streamed, WorkerRequest
 from workers.sound import Samples
 
 # Both tracks go back inside one JSON body, which at this length is about 460 MB.

@@ -5,7 +5,7 @@ from typing import IO, Any
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 MAX_PARTS = 1000
 MAX_FIELDS_BYTES = 4 * 2**20

@@ -15,9 +15,9 @@ import numpy as np
 
 from workers.contract import speech
 from workers.contract.protocol import LoadSpec
-from workers.errors import WorkerError
-from workers.folders import plain_folder
-from workers.precision import widen
+from workers.runtime.errors import WorkerError
+from workers.runtime.folders import plain_folder
+from workers.runtime.precision import widen
 from workers.sound import Samples
 from workers.text.huggingface import govern_remote_code
 

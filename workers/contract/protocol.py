@@ -7,6 +7,7 @@ From the router:
     warm {targets: [[kind, architecture or null], ...]}   import these, the first one first
     load {spec}                                           sent once
     allow {serial, bytes, most_bytes, coming, make_way}   the worker's charge: see below
+    shed {bytes}                                          free this much of its cache, and then `want` or `rest`
     save {seconds}                                        write cached prompts to the prompt store, within this time
     forget                                                drop every cached prompt
 
@@ -15,17 +16,22 @@ From the worker:
     warmed {working_set_bytes}                            no import is left to do
     ready {working_set_bytes}                             weights in memory, socket listening
     progress                                              tokens or audio were produced
-    want {serial, bytes, waiting}                         it asks for this charge; `waiting` requests are held up
-    rest {serial, bytes}                                  it is idle at this size, and gives up the rest of its charge
+    want {serial, bytes, least_bytes, cached_bytes, waiting}       it asks for a charge; `waiting` requests are held up
+    rest {serial, bytes, cached_bytes}                    it is idle at this size, and gives up the rest of its charge
     usage {prompt_tokens, cached_tokens, generated_tokens, generation_seconds}      one request has ended
     store {event: "save", "hit" or "miss"}                the prompt store was used
     saved {entries, tokens, bytes}                        the answer to `save`
     failed {message}                                      the worker is about to exit
 
+A `want` has two sizes. `bytes` is what the worker would like, and is granted only from room that is free. `least_bytes`
+is what it can't go on without, even in its smallest steps and with no cache, and only for that is room made.
+`cached_bytes` is the part of its size that it would free on `shed`. A `want` below the charge lowers the charge.
+
 Sizes are of the whole process. Each `want` and `rest` replaces the one before, and has a higher `serial`. The router
 answers each with `allow`, and sends another whenever the answer changes. `serial` names the latest that it has seen.
 `bytes` is what the worker may hold, and `most_bytes` the most that it could ever get (null for no limit). `coming` says
 that room is being freed for it. `make_way` asks it to hand back the requests that wait for memory, so it can drain.
+An answer that has begun can't be handed back. It is set aside, and the worker gives up its memory until there is room.
 
 Requests travel apart from that, as HTTP on the unix socket that the spec names.
 """
@@ -38,6 +44,10 @@ from typing import Any
 MODEL_HEADER = "X-MLX-Swap-Model"
 # `high`, `normal` or `low`.
 PRIORITY_HEADER = "X-MLX-Swap-Priority"
+# Stands for the caller's key, and is absent without one. What one key's prompts left in a cache serves no other.
+KEY_HEADER = "X-MLX-Swap-Key"
+# On a text worker's streamed answer: the length of the prompt, which a dialect may have to give before the usage comes.
+PROMPT_TOKENS_HEADER = "X-MLX-Swap-Prompt-Tokens"
 # On a worker's 503: it has not begun the request, and the router is to queue it again.
 HANDED_BACK_HEADER = "X-MLX-Swap-Handed-Back"
 

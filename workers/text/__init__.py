@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from workers.contract.protocol import LoadSpec
-from workers.host import Host
+from workers.runtime.host import Host
 from workers.text import huggingface
 
 
 def warm(architecture: str | None, kind: str = "chat") -> Iterator[object]:
     yield from huggingface.warm(architecture)
     yield from import_module("workers.text.engine").warm(kind, architecture)
-    yield import_module("workers.text.api")
-    yield from import_module("workers.text.request").warm()
-    yield from import_module("workers.text.upstream").warm(kind, architecture)
+    yield import_module("workers.text.chat.api")
+    yield from import_module("workers.text.chat.request").warm()
+    yield from import_module("workers.text.chat.upstream").warm(kind, architecture)
 
 
 def serve(spec: LoadSpec, host: Host) -> None:
-    from workers.server import listen
-    from workers.text.api import TextApi
+    from workers.runtime.server import listen
+    from workers.text.chat.api import TextApi
 
     listen(TextApi(spec, host).routes, spec, host)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from workers.contract.protocol import LoadSpec
-from workers.host import Host
+from workers.runtime.host import Host
 from workers.text import huggingface
 
 # The largest parts of mlx-vlm's own imports come first, so that a load can cut in between them.
@@ -21,7 +21,7 @@ def warm(architecture: str | None) -> Iterator[object]:
 
 
 def serve(spec: LoadSpec, host: Host) -> None:
-    from workers.server import listen
+    from workers.runtime.server import listen
     from workers.vectors.api import VectorApi
 
     listen(VectorApi(spec, host).routes, spec, host)

@@ -14,13 +14,13 @@ from pydantic import Field
 from workers import media
 from workers.contract.options import Positive, VectorOptions
 from workers.contract.protocol import LoadSpec
-from workers.errors import WorkerError, unsupported
-from workers.fields import JsonFields
-from workers.host import Host
-from workers.payloads import to_json
-from workers.server import Answer, Routes, Streamed, WorkerRequest
-from workers.text import attachments
-from workers.text.request import ANOTHER_MODEL, Refusals, refuse_unsupported
+from workers.runtime.errors import WorkerError, unsupported
+from workers.runtime.fields import JsonFields
+from workers.runtime.host import Host
+from workers.runtime.payloads import to_json
+from workers.runtime.server import Answer, Routes, Streamed, WorkerRequest
+from workers.text.chat import attachments
+from workers.text.chat.request import ANOTHER_MODEL, Refusals, refuse_unsupported
 from workers.vectors.models import Embedder, Item, Reranker
 from workers.vectors.steps import Batches, Cancelled, Steps
 

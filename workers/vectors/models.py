@@ -8,12 +8,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from workers import folders
 from workers.contract import vectors
 from workers.contract.options import VectorOptions
 from workers.contract.protocol import LoadSpec
-from workers.errors import WorkerError, unsupported
-from workers.precision import widen
+from workers.runtime import folders
+from workers.runtime.errors import WorkerError, unsupported
+from workers.runtime.precision import widen
 from workers.text import checkpoint
 from workers.text.huggingface import govern_remote_code
 from workers.vectors import declared, upstream

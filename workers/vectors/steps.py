@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from workers import limits
-from workers.allowance import Abandoned, Verdict
-from workers.host import Host
+from workers.runtime import limits
+from workers.runtime.allowance import Abandoned, Verdict
+from workers.runtime.host import Host
 
 IDLE_SECONDS = 0.5
 # A step goes ahead of those of the next lower priority, unless they have already waited this long.

@@ -18,7 +18,7 @@ from workers.audio.tts.kokoro import Kokoro
 from workers.audio.tts.sesame import Sesame
 from workers.audio.tts.speaker import Script, Speaker
 from workers.contract.speech import Processor, SpeechOptions
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 pytestmark = pytest.mark.slow
 

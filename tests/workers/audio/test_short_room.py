@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.proxy.support import open_socket
+from tests.calls.support import open_socket
 from tests.support.router import wait_for
 from tests.workers.audio.clients import clip_pcm, receive_until
 

@@ -10,7 +10,7 @@ from tests.support.worker import DirectWorker
 from tests.workers.chat import scripted
 from tests.workers.chat.clients import connect, user
 from tests.workers.chat.scripted import IDS, TOOLS
-from workers.text.markup import HARMONY_TOKENS
+from workers.text.chat.markup import HARMONY_TOKENS
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tests.support.router import wait_for
 from tests.workers.engine.tiny import VOCABULARY
 from workers.contract.protocol import LoadSpec
-from workers.host import Host
+from workers.runtime.host import Host
 from workers.text import engine
 from workers.text.engine.interface import Admitted, Ended, EngineSettings, Failed, Order, Prompt, Token
 

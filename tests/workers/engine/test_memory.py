@@ -11,7 +11,7 @@ import pytest
 from tests.support.router import wait_for
 from tests.workers.engine.rig import Rig, prompt
 from tests.workers.engine.tiny import WIDE
-from workers.allowance import Allowance, HandedBack
+from workers.runtime.allowance import Allowance, HandedBack
 from workers.text.engine.headroom import POOL_BYTES
 from workers.text.engine.interface import Ended, Token
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.workers.engine.rig import Rig, prompt
 from tests.workers.engine.tiny import VOCABULARY
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 from workers.text.engine.interface import Order, Prompt, Sampler, Token
 from workers.text.engine.sampling import Chooser
 

@@ -13,14 +13,14 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.models import SMOLLM, snapshot
-from workers.allowance import Allowance
-from workers.errors import WorkerError
-from workers.text import upstream
-from workers.text.grammar import Demands, Grammars, SectionGuide
-from workers.text.markup import HARMONY, HARMONY_TOKENS, TAUGHT, Markup
-from workers.text.reader import Layout, Reader
-from workers.text.request import Function
-from workers.text.vocabulary import PIECE_CHARACTERS, Vocabulary
+from workers.runtime.allowance import Allowance
+from workers.runtime.errors import WorkerError
+from workers.text.chat import upstream
+from workers.text.chat.grammar import Demands, Grammars, SectionGuide
+from workers.text.chat.markup import HARMONY, HARMONY_TOKENS, TAUGHT, Markup
+from workers.text.chat.reader import Layout, Reader
+from workers.text.chat.request import Function
+from workers.text.chat.vocabulary import PIECE_CHARACTERS, Vocabulary
 
 THINK = {"<think>": "</think>"}
 SCHEMA = {

@@ -6,11 +6,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.workers.chat import scripted
-from workers.allowance import Allowance
 from workers.contract.options import ChatOptions
 from workers.contract.protocol import LoadSpec
-from workers.text.prompts import Planner
-from workers.text.request import read_chat
+from workers.runtime.allowance import Allowance
+from workers.text.chat.prompts import Planner
+from workers.text.chat.request import read_chat
 
 TURN = "({{ m.role }}:{{ m.content }})"
 END = "{% if add_generation_prompt %}(assistant:{% endif %}"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.workers.chat import scripted
-from workers.text import upstream
+from workers.text.chat import upstream
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from workers.audio.runner import Runner
 from workers.audio.stt import captions, realtime, transcriptions, whisper
 from workers.audio.stt.recognizer import GraniteSpeech, Recognizer
 from workers.contract.protocol import LoadSpec
-from workers.host import Host
+from workers.runtime.host import Host
 
 _RECOGNIZERS: dict[str, type[Recognizer]] = {"whisper": whisper.Whisper, "granite_speech": GraniteSpeech}
 

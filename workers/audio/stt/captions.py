@@ -18,10 +18,10 @@ from workers.audio.stt.utterances import (
     SpeechStopped,
     UtteranceDetector,
 )
-from workers.errors import WorkerError
-from workers.fields import FormFields
-from workers.payloads import parse_object
-from workers.server import WorkerRequest
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import FormFields
+from workers.runtime.payloads import parse_object
+from workers.runtime.server import WorkerRequest
 
 PARTIAL_AFTER_MS = 1500
 # This protocol's clients show captions, and expect one every few seconds however long somebody talks.

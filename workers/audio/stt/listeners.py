@@ -8,8 +8,8 @@ from workers.audio import upstream
 from workers.audio.stt import sockets, utterances
 from workers.audio.stt.recognizer import LEAST_PIECE_SECONDS, Recognizer
 from workers.audio.stt.transcript import Ask
-from workers.errors import WorkerError
-from workers.fields import present
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import present
 from workers.sound import from_pcm
 
 # A live session queues only so much audio, so it is fed and drained in slices.

@@ -16,10 +16,10 @@ from workers.audio.stt.realtime_settings import SessionFields, SessionSettings
 from workers.audio.stt.recognizer import Recognizer
 from workers.audio.stt.sockets import ClientSocket
 from workers.audio.stt.utterances import BYTES_PER_MS, Microphone, SpeechStarted, SpeechStopped, UtteranceDetector
-from workers.errors import WorkerError
-from workers.fields import FormFields
-from workers.payloads import parse_object
-from workers.server import WorkerRequest
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import FormFields
+from workers.runtime.payloads import parse_object
+from workers.runtime.server import WorkerRequest
 
 # Uncommitted audio is held in memory.
 MAX_UTTERANCE_SECONDS = 1800

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 from workers.audio.fields import Name, Rate, Text
 from workers.audio.stt.transcript import Ask
 from workers.audio.stt.utterances import PauseRules
-from workers.errors import WorkerError
-from workers.fields import FormFields, present
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import FormFields, present
 
 # Clients written for OpenAI send these out of habit. They can't be meant as another model of this server's.
 _OPENAI_MODELS = ("whisper-1", "gpt-")

@@ -19,8 +19,8 @@ from workers.audio.room import Cost
 from workers.audio.runner import Runner
 from workers.audio.stt.transcript import Ask, Segment, Transcript
 from workers.contract.languages import language_code, language_names
-from workers.errors import WorkerError
-from workers.fields import present
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import present
 from workers.sound import Samples
 
 MAX_AUDIO_SECONDS = 8 * 3600

@@ -6,14 +6,14 @@ from typing import Any
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from workers import payloads
 from workers.audio import recordings
 from workers.audio.stt.recognizer import Recognizer
 from workers.audio.stt.transcript import Ask, Transcript
 from workers.audio.stt.utterances import RATE
 from workers.contract.protocol import SOCKET_BUSY, SOCKET_IDLE
-from workers.errors import explain
-from workers.server import WorkerRequest
+from workers.runtime import payloads
+from workers.runtime.errors import explain
+from workers.runtime.server import WorkerRequest
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 # A client that stops sending in mid-speech, as on mute, has finished. Otherwise it would hold the model for ever.

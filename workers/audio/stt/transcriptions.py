@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 from aiohttp import web
 from pydantic import Field
 
-from workers import payloads
 from workers.audio.fields import Count, Name, Text
 from workers.audio.stt import transcript
 from workers.audio.stt.recognizer import Recognizer
 from workers.audio.stt.transcript import Ask, Transcript
-from workers.fields import FormFields, present
-from workers.server import NDJSON, Answer, Streamed, WorkerRequest
+from workers.runtime import payloads
+from workers.runtime.fields import FormFields, present
+from workers.runtime.server import NDJSON, Answer, Streamed, WorkerRequest
 
 # mlx_audio.server's fields, which go as they are to the models that take them.
 _PASSED_ON = {"max_tokens", "chunk_duration", "frame_threshold", "prefill_step_size", "context", "text"}

@@ -17,8 +17,8 @@ from workers.audio.stt.transcript import Ask, Transcript
 from workers.contract import speech
 from workers.contract.languages import language_code, whisper_languages
 from workers.contract.protocol import LoadSpec
-from workers.errors import WorkerError
-from workers.fields import present
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import present
 
 IMPORTS = (
     "transformers:WhisperTokenizer",

@@ -10,7 +10,7 @@ from workers.audio.tts.kokoro import Kokoro
 from workers.audio.tts.sesame import Sesame
 from workers.audio.tts.speaker import Speaker
 from workers.contract.protocol import LoadSpec
-from workers.host import Host
+from workers.runtime.host import Host
 
 _SPEAKERS: dict[str, type[Speaker]] = {"kokoro": Kokoro, "sesame": Sesame}
 

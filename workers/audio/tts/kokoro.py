@@ -19,7 +19,7 @@ from workers.audio.runner import Runner
 from workers.audio.tts import passages, phonemes
 from workers.audio.tts.speaker import Script, Speaker
 from workers.contract.sentences import sentence_ends
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 from workers.sound import Samples
 
 DEFAULT_VOICE = "af_heart"

@@ -15,7 +15,7 @@ from typing import Any
 from workers.audio.upstream import patch, patched
 from workers.contract.installing import install_packages
 from workers.contract.kinds import EXTRA_MODULES
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 TAGGER = "en_core_web_sm"
 

@@ -8,7 +8,7 @@ from workers import media
 from workers.audio import recordings
 from workers.audio.recordings import Recording
 from workers.audio.tts.speaker import Speaker
-from workers.server import WorkerRequest
+from workers.runtime.server import WorkerRequest
 
 MAX_REFERENCE_SECONDS = 600
 

@@ -8,7 +8,7 @@ from typing import Any
 from workers.audio import upstream
 from workers.audio.runner import Runner
 from workers.audio.tts.speaker import Speaker
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 
 FRAME_MS = 80
 

@@ -18,8 +18,8 @@ from workers.audio.tts import passages
 from workers.audio.tts.passages import CHARACTERS_PER_SECOND
 from workers.contract import voices
 from workers.contract.sentences import has_words
-from workers.errors import WorkerError
-from workers.fields import present
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import present
 from workers.sound import Samples
 
 PASSAGE_CHARACTERS, LEAST_PASSAGE_CHARACTERS = 250, 45

@@ -11,13 +11,13 @@ from typing import IO, Annotated, Literal
 from aiohttp import web
 from pydantic import Field, field_validator
 
-from workers import payloads
 from workers.audio.fields import Count, Name, Text
 from workers.audio.tts import encoding, references
 from workers.audio.tts.speaker import Script, Speaker
-from workers.errors import WorkerError
-from workers.fields import FormFields, present
-from workers.server import Answer, Streamed, WorkerRequest
+from workers.runtime import payloads
+from workers.runtime.errors import WorkerError
+from workers.runtime.fields import FormFields, present
+from workers.runtime.server import Answer, Streamed, WorkerRequest
 from workers.sound import Samples
 
 # Models don't agree on what a token is, and some have none. `usage` counts characters in, and frames of audio out.

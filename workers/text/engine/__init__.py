@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from workers.contract.protocol import LoadSpec
-from workers.host import Host
+from workers.runtime.host import Host
 from workers.text.engine.interface import Engine, EngineSettings
 
 # The largest parts of each library's own imports come first, so that a load can cut in between them.

@@ -4,8 +4,8 @@ import bisect
 import time
 from collections import defaultdict
 
-from workers.allowance import HandedBack
-from workers.errors import WorkerError
+from workers.runtime.allowance import HandedBack
+from workers.runtime.errors import WorkerError
 from workers.text.engine.floor import AGING_SECONDS, SMALLEST_STEP_TOKENS, Floor
 from workers.text.engine.job import Job
 from workers.text.engine.prompts import CachedPrompt

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workers.errors import unsupported
+from workers.runtime.errors import unsupported
 from workers.text.engine import caches
 from workers.text.engine.interface import EngineSettings, Media, Order, Prompt
 from workers.text.engine.job import Job

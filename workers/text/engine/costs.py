@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workers import limits
+from workers.runtime import limits
 from workers.text.engine import caches
 from workers.text.engine.interface import Media
 

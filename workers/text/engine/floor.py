@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
-from workers.errors import explain
-from workers.host import Host
+from workers.runtime.errors import explain
+from workers.runtime.host import Host
 from workers.text.engine import caches
 from workers.text.engine.backend import Backend
 from workers.text.engine.batch import Batch

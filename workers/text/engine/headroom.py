@@ -5,8 +5,8 @@ import time
 
 import mlx.core as mx
 
-from workers import limits
-from workers.allowance import Allowance, Verdict
+from workers.runtime import limits
+from workers.runtime.allowance import Allowance, Verdict
 from workers.text.engine.prompts import PromptCache
 
 # The charge is asked for in steps of this size, so that most tokens need no question.

@@ -3,9 +3,9 @@
     engine = load(spec, host, settings)
     running = engine.submit(Order(Prompt(tokens)), deliver)
 
-`deliver` is called on the inference thread, so it must only pass the event on. It gets `Admitted`, then a `Token` for
-each token of the answer, then `Ended`. A `Failed` may take the place of any of them, and is then the last. After
-`running.cancel()` it may still get an event that was under way, and no last one.
+`deliver` is called on the inference thread, so it must only pass the event on. It gets `Admitted`, then `Scored` if
+the order asks for that, then a `Token` for each token of the answer, then `Ended`. A `Failed` may take the place of any
+of them, and is then the last. After `running.cancel()` it may still get an event that was under way, and no last one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -48,8 +48,8 @@ class Media:
 class Prompt:
     tokens: Sequence[int]
     media: Media | None = None
-    # Lengths at which a later prompt is likely to part from this one: after the system message, and before the
-    # template opens the answer. A cache that can't be cut back, as a recurrent one, is kept at each of them too.
+    # Lengths at which a later prompt is likely to part from this one, in order: the end of each system or user
+    # message, and last the place where the template opens the answer. State that can't be cut back is kept at each.
     checkpoints: Sequence[int] = ()
 
 
@@ -72,8 +72,8 @@ class Sampler:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_context_size: int = 20
-    presence_context_size: int = 20
-    frequency_context_size: int = 20
+    presence_context_size: int | None = None  # None counts the whole answer, and none of the prompt
+    frequency_context_size: int | None = None
 
 
 class Guide(Protocol):
@@ -91,13 +91,15 @@ class Order:
     """One answer to make."""
 
     prompt: Prompt
-    max_tokens: int | None = None  # None goes on until the context or the memory is full
+    max_tokens: int | None = None  # None goes on until the context is full, and 0 only reads the prompt
     sampler: Sampler = Sampler()
     guide: Guide | None = None
     end_tokens: frozenset[int] | None = None  # None is the model's own
     alternatives: int | None = None  # how many likely tokens to list beside each; None computes no log probabilities
     num_draft_tokens: int | None = None
+    scores_prompt: bool = False  # whether the prompt's own tokens get log probabilities and `alternatives` too
     priority: str = "normal"
+    key: str = ""  # stands for the caller's key: only orders with the same one share cached prompts
     denoising: Mapping[str, Any] = field(default_factory=dict)  # mlx-vlm's request fields for a diffusion model
 
     @property
@@ -122,6 +124,13 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Scored:
+    """The next stretch of the prompt. The first begins at its second token, since nothing predicts the first."""
+
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
 class Ended:
     reason: Literal["stop", "length"]
     cached_tokens: int
@@ -135,12 +144,15 @@ class Failed:
     error: Exception
 
 
-Event = Admitted | Token | Ended | Failed
+Event = Admitted | Scored | Token | Ended | Failed
 
 
 class Running(Protocol):
     def cancel(self) -> None:
         """Stop at the next step, from any thread. What was read and written so far stays in the prompt cache."""
+
+    def pause(self, is_paused: bool) -> None:
+        """Take no steps for it while its client is behind with reading, from any thread."""
 
 
 class Engine(Protocol):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from workers.host import Host
+from workers.runtime.host import Host
 from workers.text.engine import caches
 from workers.text.engine.interface import PRIORITIES, Admitted, Ended, Event, Failed, Order, Token
 from workers.text.engine.keys import PromptKey
@@ -50,6 +50,9 @@ class Job:
 
     def cancel(self) -> None:
         self.is_cancelled = True
+
+    def pause(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
 
     @property
     def generated_tokens(self) -> int:

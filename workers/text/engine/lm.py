@@ -12,7 +12,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from transformers import AutoTokenizer
 
 from workers.contract.protocol import LoadSpec
-from workers.precision import widen
+from workers.runtime.precision import widen
 from workers.text.engine import caches
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings

@@ -5,7 +5,7 @@ import queue
 import time
 from collections.abc import Callable
 
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 from workers.text.engine import caches
 from workers.text.engine.admission import Admission
 from workers.text.engine.answering import Answering

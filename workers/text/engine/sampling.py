@@ -12,9 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.sample_utils import make_logits_processors
 
-from workers.errors import WorkerError
+from workers.runtime.errors import WorkerError
 from workers.text.engine.interface import Order
 
 # Below this a temperature would overflow, and a `top_p` leave no token.
@@ -42,25 +41,31 @@ class Chooser:
         self._sampler = sampler = order.sampler
         self._random = random.Random(None if sampler.seed is None else sampler.seed % 2**64)
         self.is_greedy = min(sampler.temperature, sampler.top_p) < _NEARLY_ZERO
-        self._adjusters = make_logits_processors(
-            dict(sampler.logit_bias),
-            sampler.repetition_penalty,
-            sampler.repetition_context_size,
-            sampler.presence_penalty,
-            sampler.presence_context_size,
-            sampler.frequency_penalty,
-            sampler.frequency_context_size,
-        )
-        sizes = (sampler.repetition_context_size, sampler.presence_context_size, sampler.frequency_context_size)
-        self._recent_tokens = max(sizes) if all(sizes) else 0  # 0 is all of them
+        bias = sampler.logit_bias
+        self._bias = (mx.array(list(bias)), mx.array(list(bias.values()))) if bias else None
+
+    def _adjusted(self, logits: Any, tokens: Sequence[int]) -> Any:
+        sampler = self._sampler
+
+        def counted(size: int | None) -> Any:
+            return mx.array(tokens[len(self._order.prompt.tokens) if size is None else -size :], mx.uint32)
+
+        logits = logits.astype(mx.float32) + 0  # a new array, since the rest writes to it
+        if self._bias is not None:
+            logits = logits.at[self._bias[0]].add(self._bias[1])
+        if (penalty := sampler.repetition_penalty) not in (0, 1):
+            seen = counted(sampler.repetition_context_size)
+            logits[seen] = mx.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        if sampler.presence_penalty and (seen := counted(sampler.presence_context_size)).size:
+            logits[seen] = logits[seen] - sampler.presence_penalty
+        if sampler.frequency_penalty and (seen := counted(sampler.frequency_context_size)).size:
+            logits = logits.at[seen].subtract(sampler.frequency_penalty)
+        return logits
 
     def pick(self, logits: Any, tokens: Sequence[int]) -> Pick:
         """`logits` is one row, and `tokens` are the prompt and the answer so far."""
-        if self._adjusters:
-            recent, row = mx.array(tokens[-self._recent_tokens :]), logits[None].astype(mx.float32)
-            for adjust in self._adjusters:
-                row = adjust(recent, row)
-            logits = row[0]
+        if not self._order.is_plain:
+            logits = self._adjusted(logits, tokens)
         if self._order.guide is not None and (packed := self._order.guide.allowed()) is not None:
             logits = mx.where(_unpacked(packed, logits.size), logits, -mx.inf)
         if self.is_greedy and self._order.alternatives is None:

@@ -15,10 +15,11 @@ from typing import Any
 import mlx.core as mx
 
 from workers.contract.protocol import LoadSpec
-from workers.errors import WorkerError
-from workers.folders import plain_folder
-from workers.host import Host
+from workers.runtime.errors import WorkerError
+from workers.runtime.folders import plain_folder
+from workers.runtime.host import Host
 from workers.text import checkpoint
+from workers.text.chat.refusals import check_prompt_length
 from workers.text.engine import caches
 from workers.text.engine.backend import Backend
 from workers.text.engine.costs import Costs, PartCost
@@ -30,7 +31,6 @@ from workers.text.engine.loop import Loop
 from workers.text.engine.prompts import PromptCache
 from workers.text.engine.store import SavedPrompts, identity_of
 from workers.text.huggingface import govern_remote_code
-from workers.text.refusals import check_prompt_length
 
 _LIBRARIES = ("mlx.core", "mlx_lm", "transformers", "tokenizers")
 _MEDIA_LIBRARIES = ("mlx_vlm", "PIL")

@@ -16,7 +16,7 @@ from mlx_vlm.models.cache import KVCache, make_prompt_cache
 from mlx_vlm.vision_cache import VisionFeatureCache, processed_image_key
 
 from workers.contract.protocol import LoadSpec
-from workers.precision import widen
+from workers.runtime.precision import widen
 from workers.text.engine import caches
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings, Media, Prompt

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from workers.errors import unsupported
+from workers.runtime.errors import unsupported
 from workers.text.checkpoint import prefill_step_tokens
 from workers.text.engine.interface import Media, Order
 from workers.text.engine.job import Job

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_vlm import utils
 
-from workers.errors import WorkerError, unsupported
+from workers.runtime.errors import WorkerError, unsupported
 from workers.text.engine import caches
 from workers.text.engine.interface import Media, Prompt
 from workers.text.engine.keys import PromptKey

@@ -1,0 +1,138 @@
+"""One HTTP exchange with a worker: the request sent, and its answer piece by piece."""
+
+import asyncio
+import contextlib
+from contextlib import AbstractAsyncContextManager
+
+import aiohttp
+
+from router.calls.call import Call
+from router.calls.outgoing import prepare
+from router.calls.switchboard import RECONNECT_PAUSES_SECONDS, QueueAgain, Switchboard
+from router.errors import ApiError, without_output
+from router.pool.endpoint import BROKEN, NotConnected
+from router.pool.lease import Lease
+from workers.contract.protocol import HANDED_BACK_HEADER
+
+# How long to wait for a worker's exit, to be able to say why its connection broke.
+EXIT_WAIT_SECONDS = 0.5
+PROBE_SECONDS = 0.25
+
+
+class Answer:
+    """Iterate over it for the body. The time between two pieces is the reader's, and is no stall of the worker."""
+
+    def __init__(self, response: aiohttp.ClientResponse, lease: Lease, call: Call) -> None:
+        self._response, self._lease, self._call = response, lease, call
+        self.status, self.reason, self.headers = response.status, response.reason, response.headers
+        self.last_piece = b""
+        call.outcome.status = response.status
+        # A server may send its head at once and then think for long, so only a head with a length counts as progress.
+        if response.content_length is not None:
+            lease.progress()
+
+    @property
+    def length(self) -> int | None:
+        return self._response.content_length
+
+    @property
+    def is_all_read(self) -> bool:
+        return self._response.content.at_eof()
+
+    @property
+    def server_timing(self) -> str:
+        return self._lease.server_timing()
+
+    @property
+    def queue_seconds(self) -> float:
+        return self._lease.queue_seconds
+
+    @property
+    def load_seconds(self) -> float:
+        return self._lease.load_seconds
+
+    def __aiter__(self) -> "Answer":
+        return self
+
+    async def __anext__(self) -> bytes:
+        if piece := await self.next_piece():
+            return piece
+        raise StopAsyncIteration
+
+    async def read(self) -> bytes:
+        return b"".join([piece async for piece in self])
+
+    async def next_piece(self) -> bytes:
+        """It is empty at the answer's end."""
+        lease = self._lease
+        if lease.writing:
+            lease.progress_at, lease.writing = lease.now(), False
+        try:
+            piece = await self._response.content.readany()
+            if not piece and not await self._is_whole():
+                raise aiohttp.ServerDisconnectedError
+        except BROKEN as error:
+            raise await worker_failed(self._call, lease, error) from error
+        lease.progress()
+        lease.writing = True
+        self.last_piece = piece or self.last_piece
+        self._call.outcome.first_byte_at = self._call.outcome.first_byte_at or lease.progress_at
+        return piece
+
+    def close(self) -> None:
+        if not self._response.closed:  # at the answer's end, its connection was kept for the next request
+            self._response.close()
+
+    async def _is_whole(self) -> bool:
+        """Where an answer's only end is the close, a server's death looks just like it."""
+        if self.length is not None or "Transfer-Encoding" in self.headers:
+            return True
+        has_no_body = self.status in (204, 304) or self._response.method == "HEAD"
+        return has_no_body or self.last_piece.rstrip().endswith(b"data: [DONE]") or await _still_serves(self._lease)
+
+
+def exchange(switchboard: Switchboard, call: Call) -> AbstractAsyncContextManager[Answer]:
+    return switchboard.reach(call, _send, Answer.close)
+
+
+async def _send(call: Call, lease: Lease) -> Answer:
+    outgoing = prepare(call, lease.priority)
+    data, size = call.body.payload(outgoing.splices)
+    if size:
+        outgoing.headers["Content-Length"] = str(size)
+    try:
+        response = await lease.endpoint.send(call.method, outgoing.raw_path, outgoing.headers, data if size else None)
+    except BROKEN as error:
+        raise await worker_failed(call, lease, error) from error
+    if response.status == 503 and lease.worker and HANDED_BACK_HEADER in response.headers:
+        response.close()
+        raise QueueAgain
+    return Answer(response, lease, call)
+
+
+async def _still_serves(lease: Lease) -> bool:
+    """Asks the server itself, as news of an exit comes late, and never for a `url` model or from inside a wrapper."""
+    for pause in (0, *RECONNECT_PAUSES_SECONDS):
+        await asyncio.sleep(pause)
+        if lease.worker and lease.worker.ended.is_set():
+            break
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                (await lease.endpoint.send("GET", lease.model.entry.health_path, {}, None)).close()
+            return True
+        except TimeoutError:
+            return True  # only busy, since a dead server refuses at once
+        except (NotConnected, *BROKEN):
+            continue
+    return False
+
+
+async def worker_failed(call: Call, lease: Lease, error: BaseException) -> ApiError:
+    cause = f"its connection broke ({str(error) or type(error).__name__})."
+    if worker := lease.worker:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(EXIT_WAIT_SECONDS):
+                await worker.ended.wait()
+        cause = worker.death or cause
+    cause = cause if call.caller.is_admin else without_output(cause)
+    return ApiError(502, "worker_failed", f"{lease.model.name!r} failed while answering: {cause}")

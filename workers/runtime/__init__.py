@@ -1,0 +1,1 @@
+"""What every built-in worker has, whatever its kind: its life, its server, its errors and its share of the budget."""
