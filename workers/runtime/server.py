@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
@@ -59,6 +59,7 @@ class Streamed:
     chunks: AsyncGenerator[bytes, None]
     content_type: str = EVENT_STREAM
     filename: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)  # read after the first chunk, which may add to them
 
 
 Answer = dict[str, Any] | Streamed | web.StreamResponse
@@ -133,6 +134,7 @@ def _handler(routes: Routes, spec: LoadSpec, http: web.BaseRequest) -> Handler:
 async def _stream(http: web.BaseRequest, answer: Streamed) -> web.StreamResponse:
     first = await anext(answer.chunks, b"")
     response = web.StreamResponse(headers={"Content-Type": answer.content_type, "Cache-Control": "no-cache"})
+    response.headers.update(answer.headers)
     if answer.filename:
         response.headers["Content-Disposition"] = f"attachment; filename={answer.filename}"
     try:
