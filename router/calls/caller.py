@@ -17,7 +17,7 @@ _HIDDEN_MODEL = "another model"
 
 
 def key_digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()
 
 
 def priority_of_tier(service_tier: object) -> str | None:

@@ -6,13 +6,14 @@ from urllib.parse import quote
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 
 from router.config import Model
-from workers.contract.protocol import MODEL_HEADER, PRIORITY_HEADER
+from workers.contract.protocol import KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER
 
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"}
 _HOP_BY_HOP |= {"proxy-authenticate", "proxy-authorization"}
 _NOT_TO_WORKER = frozenset(
     _HOP_BY_HOP
-    | {"host", "content-length", "expect", "authorization", "x-api-key", MODEL_HEADER.lower(), PRIORITY_HEADER.lower()}
+    | {"host", "content-length", "expect", "authorization", "x-api-key"}
+    | {name.lower() for name in (MODEL_HEADER, PRIORITY_HEADER, KEY_HEADER)}
 )
 _NOT_TO_CLIENT = frozenset(_HOP_BY_HOP)
 _MODEL_HEADER, _PRIORITY_HEADER = istr(MODEL_HEADER), istr(PRIORITY_HEADER)
@@ -37,11 +38,15 @@ def _dropped_among(names: tuple[str, ...], dropped: frozenset[str], prefix: str)
     return [name for name in names if name.lower() in dropped or name.lower().startswith(prefix)]
 
 
-def to_worker(sent: CIMultiDictProxy[str], model: Model, name_as_sent: str, priority: str) -> CIMultiDict[str]:
+def to_worker(
+    sent: CIMultiDictProxy[str], model: Model, name_as_sent: str, priority: str, key_id: str = ""
+) -> CIMultiDict[str]:
     headers = _passed(sent, _NOT_TO_WORKER, "sec-websocket-")
     if model.builtin:
         headers[_MODEL_HEADER] = quote(name_as_sent, errors="replace")
         headers[_PRIORITY_HEADER] = priority
+        if key_id:
+            headers[KEY_HEADER] = key_id
     elif key := model.entry.api_key:
         headers["Authorization"] = f"Bearer {key}"
         if "anthropic-version" in sent:

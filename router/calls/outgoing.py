@@ -26,7 +26,7 @@ class Outgoing:
 
 def prepare(call: Call, priority: str) -> Outgoing:
     model = call.target.model
-    sent = headers.to_worker(call.headers, model, call.name, priority)
+    sent = headers.to_worker(call.headers, model, call.name, priority, call.caller.key_id)
     splices: Sequence[Splice] = ()
     raw_query = call.raw_query
     if not call.is_opaque:
