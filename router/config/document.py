@@ -163,4 +163,5 @@ def _is_passed_on(key: KeyPath) -> bool:
         return True
     if len(key) < 4 or key[0] != "models":
         return False
-    return key[2] in ("defaults", "options") or (key[2] == "aliases" and len(key) > 4)
+    field = key[3:] if key[2] == "defaults" else key[4:] if key[2] == "aliases" else ()
+    return key[2] == "options" or field not in ((), ("system",))

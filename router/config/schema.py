@@ -144,6 +144,8 @@ class Entry(Tuning):
     """Other names for the same worker: a list, or a mapping from each name to its request defaults."""
     defaults: dict[str, Any] = {}
     """Request fields to add where the client sends none."""
+    system: str | None = None
+    """The system prompt of a conversation that has none. An alias may have its own."""
     pinned: bool = False
     """Loaded at start, never evicted, restarted if it dies."""
     preload: bool = False

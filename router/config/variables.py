@@ -44,7 +44,7 @@ def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key:
         return environ.get(match[2], match[0])
 
     # A command may hand this form to `sh -c`, and a template or a prompt may simply contain it.
-    if field not in ("command", "options", "defaults", "aliases") and (unread := _SHELL_FORM.search(value)):
+    if field not in ("command", "options", "defaults", "aliases", "system") and (unread := _SHELL_FORM.search(value)):
         problems.append(Problem(key, f"only the plain form ${{{unread[1]}}} is read, with no default"))
     text = _VARIABLE.sub(replace, value)
     return os.path.expanduser(text) if field in ("command", "env") and text.startswith("~/") else text

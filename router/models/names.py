@@ -26,6 +26,7 @@ class Target:
     defaults: dict[str, Any]
     name: str = ""  # the model's name or the alias, as it is listed
     priority: str | None = None  # the alias's own
+    system: str | None = None  # for a conversation that has no system prompt: the alias's, or else the entry's
 
 
 def kinds_serving(route: str) -> list[str]:
@@ -49,10 +50,8 @@ class Names:
             self.add(model)
 
     def add(self, model: Model) -> None:
-        for name, defaults in {model.name: {}, **model.entry.aliases}.items():
-            fields = dict(defaults)
-            priority = fields.pop("priority").lower() if isinstance(fields.get("priority"), str) else None
-            self.targets[name] = Target(model, model.entry.defaults | fields, name, priority)
+        for name in (model.name, *model.entry.aliases):
+            self.targets[name] = _target(model, name)
             self._folded.setdefault(name.casefold(), set()).add(name)
         if source := _source(model):
             self._by_source.setdefault(source, model.name)
@@ -162,6 +161,15 @@ class Names:
         allowed = HUB_ID.fullmatch(name) and any(fnmatchcase(name.casefold(), glob.casefold()) for glob in globs)
         # A folder of that name would be taken in place of the hub's model, and it isn't allowed.
         return name if allowed and not is_local and not name.endswith(".gguf") else None
+
+
+def _target(model: Model, name: str) -> Target:
+    """`priority` and `system` are the router's own as text. In any other form they are some server's request field."""
+    entry, own = model.entry, dict(model.entry.aliases.get(name, {}))
+    priority = own.pop("priority").lower() if isinstance(own.get("priority"), str) else None
+    defaults = entry.defaults | ({} if entry.system is None else {"system": entry.system}) | own
+    system = defaults.pop("system", None) if isinstance(defaults.get("system"), str | None) else None
+    return Target(model, defaults, name, priority, system or None)
 
 
 def _source(model: Model) -> str | None:
