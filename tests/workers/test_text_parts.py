@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workers.contract.options import CHAT_FIELDS, COMPLETION_FIELDS, ChatOptions
 from workers.runtime.errors import WorkerError
-from workers.text.chat.request import read_chat
+from workers.text.chat.request import ChatRequest, TextRequest, read_chat
 from workers.text.chat.stops import StopScanner
 from workers.text.checkpoint import context_tokens
 
@@ -35,3 +36,13 @@ def test_position_scaling_lengthens_the_context_once():
 def test_too_many_items_are_refused_by_their_count(name, fields):
     with pytest.raises(WorkerError, match=f"items of `{name}`"):
         read_chat({"messages": [{"role": "user"}], **fields})
+
+
+def test_the_fields_that_the_router_is_told_of_are_those_that_the_worker_reads():
+    assert ChatRequest.model_fields.keys() == CHAT_FIELDS
+    assert TextRequest.model_fields.keys() | {"top_logprobs"} == COMPLETION_FIELDS
+
+
+@pytest.mark.parametrize(("given", "size"), [("auto", None), ("Auto", None), (None, None), ("2MB", 2_000_000), (0, 0)])
+def test_the_prompt_cache_has_a_size_or_takes_what_is_free(given, size):
+    assert ChatOptions.read({"prompt_cache_bytes": given}, "chat").prompt_cache_bytes == size

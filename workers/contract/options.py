@@ -1,11 +1,13 @@
-"""The `options` of text and vector models. The router checks them before a load, and the worker reads them."""
+"""What a registry entry may tell a text or vector model: its `options`, and the request fields in its `defaults`.
+
+The router checks them before a load, and the worker reads them.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
 
-DEFAULT_MAX_TOKENS = 4096
 MAX_IMAGE_PIXELS = 64_000_000
 # The options whose value is a local folder, which must exist.
 FOLDER_OPTIONS = ("adapter_path", "draft_model")
@@ -39,7 +41,7 @@ class TextOptions(Options):
     adapter_path: str | None = None
     draft_model: str | None = None
     context_length: Positive | None = None
-    max_tokens: Positive = DEFAULT_MAX_TOKENS
+    max_tokens: Positive | None = None
     temp: Temperature | None = None
     top_p: Share | None = None
     top_k: Count | None = None
@@ -49,11 +51,17 @@ class TextOptions(Options):
     decode_concurrency: Positive = 32
     prompt_concurrency: Positive = 8
     prefill_step_size: Positive | None = None
-    prompt_cache_size: Count = 10
+    prompt_cache_size: Count | None = None
     prompt_cache_bytes: ByteSize | None = None
     num_draft_tokens: Annotated[int, Field(ge=0, le=64)] = 3
     kv_group_size: Literal[32, 64, 128] = 64
     quantized_kv_start: Count = 5000
+
+    @field_validator("prompt_cache_bytes", mode="before")
+    @classmethod
+    def _auto(cls, value: object) -> object:
+        """None is whatever of the budget is free."""
+        return None if isinstance(value, str) and value.strip().lower() == "auto" else value
 
 
 class ChatOptions(TextOptions):
@@ -80,3 +88,28 @@ OPTIONS: dict[str, type[Options]] = {
     "embedding": VectorOptions,
     "rerank": VectorOptions,
 }
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The fields that `chat` and `vlm` workers honour, which are the same for both. They refuse or ignore any other.
+_GENERATION_FIELDS = _names("""
+    stream stream_options n max_tokens max_completion_tokens stop stop_token_ids ignore_eos response_format
+    num_draft_tokens logprobs top_logprobs
+    temperature top_p top_k min_p typical_p top_n_sigma p_less xtc_probability xtc_threshold seed logit_bias
+    repetition_penalty presence_penalty frequency_penalty
+    repetition_context_size presence_context_size frequency_context_size
+    max_denoising_steps block_length num_to_transfer max_transfer_per_step max_post_steps stability_steps
+    threshold min_threshold editing_threshold
+    diffusion_min_canvas_length diffusion_max_canvas_length diffusion_full_canvas diffusion_sampler
+""")
+CHAT_FIELDS = _GENERATION_FIELDS | _names("""
+    messages tools tool_choice parallel_tool_calls tool_parser
+    reasoning reasoning_effort enable_thinking thinking_budget thinking_start_token thinking_end_token
+    continue_final_message add_generation_prompt chat_template_kwargs documents role_mapping
+    min_pixels max_pixels resize_shape
+""")
+COMPLETION_FIELDS = _GENERATION_FIELDS | _names("prompt suffix echo add_special_tokens")
+TEXT_FIELDS = CHAT_FIELDS | COMPLETION_FIELDS

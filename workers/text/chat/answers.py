@@ -37,14 +37,15 @@ class Completion:
         self._admitted = 0
         self._tick: asyncio.TimerHandle | None = None
 
-    def start(self, engine: Engine, priority: str) -> None:
+    def start(self, engine: Engine, priority: str, key: str) -> None:
         loop = asyncio.get_running_loop()
 
         def deliver(index: int, happening: Event) -> None:
             loop.call_soon_threadsafe(self._inbox.put_nowait, (index, happening))
 
         for index, order in enumerate(self._plan.orders):
-            self._running.append(engine.submit(dataclasses.replace(order, priority=priority), partial(deliver, index)))
+            placed = dataclasses.replace(order, priority=priority, key=key)
+            self._running.append(engine.submit(placed, partial(deliver, index)))
 
     def cancel(self) -> None:
         for running in self._running:

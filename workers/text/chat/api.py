@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from workers.contract.options import ChatOptions, VlmOptions
-from workers.contract.protocol import LoadSpec
+from workers.contract.protocol import PROMPT_TOKENS_HEADER, LoadSpec
 from workers.runtime.errors import WorkerError
 from workers.runtime.host import Host
 from workers.runtime.server import Answer, Routes, Streamed, WorkerRequest
@@ -29,6 +29,8 @@ class TextApi:
     def __init__(self, spec: LoadSpec, host: Host) -> None:
         options = (VlmOptions if spec.kind == "vlm" else ChatOptions).read(spec.options, spec.kind)
         settings = options.model_dump(include={field.name for field in dataclasses.fields(EngineSettings)})
+        if options.prompt_cache_size is None:
+            settings["prompt_cache_size"] = 10
         self._host = host
         self._engine = engine.load(spec, host, EngineSettings(**settings))
         self._planner = Planner(self._engine, options, spec, host.memory)
@@ -72,8 +74,11 @@ class TextApi:
         completion = Completion(plan, self._planner.vocabulary, request.model)
         self._answering += 1
         request.cleanup.callback(self._end, completion)
-        completion.start(self._engine, request.priority)
-        return Streamed(completion.events(self._host)) if plan.request.stream else await completion.whole()
+        completion.start(self._engine, request.priority, request.key)
+        if not plan.request.stream:
+            return await completion.whole()
+        headers = {PROMPT_TOKENS_HEADER: str(len(plan.orders[0].prompt.tokens))}
+        return Streamed(completion.events(self._host), headers=headers)
 
     def _end(self, completion: Completion) -> None:
         self._answering -= 1
