@@ -1,17 +1,22 @@
 """What every built-in worker does, whatever its kind."""
 
+import os
 import resource
 import socket
+import struct
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import mlx.core as mx
 import pytest
 
 from tests.support.worker import DirectWorker
+from workers.runtime import limits
 from workers.runtime.host import Host
 
-# Plays a Mac with a working set of 8,000 bytes, lets the backends raise the limits as they do, and prints the most that
-# reached MLX.
+# Plays a Mac with a working set of 8,000 bytes, lets the backends raise the limits as they do, and prints the wired
+# limit after each change of the charge.
 GREEDY = """
 import mlx.core as mx
 
@@ -25,13 +30,17 @@ from mlx_vlm.generate import wired_limit
 
 mx.metal.is_available = lambda: True
 mx.device_info = lambda: {"max_recommended_working_set_size": 8000}
-for charge in (3000, 0, 9000):
-    wired.clear()
-    limits.wire(charge)
+for at_load, charge in ((3000, 3000), (3000, 5000), (3000, 2000), (3000, float("inf")), (0, 5000)):
+    limits.begin_load(at_load)
+    wired[:] = wired[-1:]
+    limits.follow_charge(charge)
+    limits.wire_charge()
     maybe_set_recommended_wired_limit()
     with wired_limit({}):
         mx.set_wired_limit(limit=10**6)
-    print(max(wired))
+    assert max(wired) <= max(at_load, wired[-1])
+    print(wired[-1])
+limits.begin_load(3000)
 limits.release()
 print(wired[-1])
 mx.set_cache_limit(2**40)
@@ -59,9 +68,33 @@ with ThreadPoolExecutor(1) as thread:
 """
 
 
-def test_the_backends_cannot_raise_the_wired_or_the_cache_limit():
+def test_the_wired_limit_follows_the_charge_and_the_backends_can_raise_neither_it_nor_the_cache_limit():
     output = subprocess.run([sys.executable, "-c", GREEDY], stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert output.split() == ["3000", "0", "8000", "0", "True"]
+    assert output.split() == ["3000", "5000", "2000", "8000", "0", "0", "True"]
+
+
+@pytest.mark.parametrize(
+    ("resident", "footprint", "arrays", "held"),
+    [
+        (190, 30_900, 30_000, 30_900),  # Python has grown by 750 MB since the load, and the resident size shows nothing
+        (190, 4000, 5000, 5150),  # arrays that haven't been touched yet
+        (700, 400, 100, 700),  # mapped libraries
+        (190, None, 5000, 5150),  # the call fails
+    ],
+)
+def test_on_a_mac_a_worker_counts_pythons_memory_as_well_as_mlxs(monkeypatch, resident, footprint, arrays, held):
+    def proc_pid_rusage(pid, flavor, usage):
+        assert (pid, flavor, len(usage)) == (os.getpid(), 0, 96)
+        struct.pack_into("=QQ", usage, 64, resident * 10**6, (footprint or 10**6) * 10**6)
+        return 0 if footprint else -1
+
+    monkeypatch.setattr(limits, "_libc", SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    monkeypatch.setattr(limits, "_process", SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=resident * 10**6)))
+    monkeypatch.setattr(limits, "_bytes_before_load", 150 * 10**6)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "get_active_memory", lambda: arrays * 10**6)
+    monkeypatch.setattr(mx, "get_cache_memory", lambda: 0)
+    assert limits.held_bytes() == held * 10**6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc's malloc")

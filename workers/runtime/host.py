@@ -35,6 +35,8 @@ class Host:
         self._on_stop: list[Callable[[], object]] = []
         self.stopping = threading.Event()
         self.memory = Allowance(self.send, self.progress)
+        # Has the inference thread run an action, after which it rests as it does after any work.
+        self.post: Callable[[Callable[[], object]], None] = lambda action: None
         self._listeners: dict[str, Callable[..., object]] = {
             "allow": self.memory.allow,
             "save": lambda seconds: self.send("saved", entries=0, tokens=0, bytes=0),
