@@ -42,6 +42,7 @@ class BuiltinWorker(Worker):
         self._saved: asyncio.Queue[SaveTotals] = asyncio.Queue()
         self._failure: str | None = None
         self._serial = 0  # of its latest `want` or `rest`
+        self._allowed_bytes = 0
         self._has_store = False
         self.is_lean = False  # as a spare, it has room for one model's imports only
         self.warming_since: float | None = None
@@ -104,8 +105,12 @@ class BuiltinWorker(Worker):
         await self._ready.wait()
 
     def allow(self, allowed: commands.Allow) -> None:
+        self._allowed_bytes = allowed.size_bytes
         sizes = {"bytes": allowed.size_bytes, "most_bytes": allowed.most_bytes}
         self._send("allow", serial=self._serial, **sizes, coming=allowed.coming, make_way=allowed.make_way)
+
+    def shed(self, size_bytes: int) -> None:
+        self._send("shed", bytes=size_bytes)
 
     async def save_prompts(self, seconds: float) -> SaveTotals:
         if not self._has_store:
@@ -148,11 +153,14 @@ class BuiltinWorker(Worker):
                 self.progress_at = self.clock.now()
             case "want":
                 self._serial = message["serial"]
-                around.dispatch(events.Wants(self.id, message["bytes"], message["waiting"]))
+                size, least, cached = message["bytes"], message.get("least_bytes"), message.get("cached_bytes", 0)
+                if size < self._allowed_bytes:
+                    self.measured_bytes, self.rested_at = min(self.measured_bytes, size), self.clock.now()
+                around.dispatch(events.Wants(self.id, size, message["waiting"], least, cached))
             case "rest":
                 self._serial, self.measured_bytes = message["serial"], message["bytes"]
                 self.rested_at = self.clock.now()
-                around.dispatch(events.Rests(self.id, message["bytes"]))
+                around.dispatch(events.Rests(self.id, message["bytes"], message.get("cached_bytes", 0)))
             case "usage":
                 around.report(TokensUsed(self.name, **message))
             case "store":

@@ -66,6 +66,10 @@ class Fleet:
         if isinstance(worker := self.workers.get(command.worker), BuiltinWorker):
             worker.allow(command)
 
+    def shed(self, command: commands.Shed) -> None:
+        if isinstance(worker := self.workers.get(command.worker), BuiltinWorker):
+            worker.shed(command.size_bytes)
+
     def start(self, command: commands.Start) -> None:
         name, plan = command.model, self._registry.plan(command.model, command.expected_bytes)
         output = self.outputs.setdefault(name, Output(name))

@@ -64,6 +64,7 @@ class Pool:
             commands.StartSpare: self.fleet.start_spare,
             commands.Warm: self.fleet.warm,
             commands.Allow: self.fleet.allow,
+            commands.Shed: self.fleet.shed,
             commands.Stop: self.fleet.stop,
             commands.Guessed: lambda guess: self._report(GuessSettled(guess.model, guess.used)),
             commands.Changed: self._changed,

@@ -95,6 +95,14 @@ class Allow:
 
 
 @dataclass(frozen=True)
+class Shed:
+    """The worker is to free this much of its cache, and to answer with a lower `Wants` or `Rests`."""
+
+    worker: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
 class Guessed:
     """A prefetched model got its first request, or was stopped without one."""
 
@@ -131,6 +139,7 @@ Command = (
     | Warm
     | Stop
     | Allow
+    | Shed
     | Guessed
     | Changed
     | Notice

@@ -104,6 +104,8 @@ class Wants:
     worker: int
     size_bytes: int
     waiting: int = 0  # how many of its requests are held up for lack of memory
+    least_bytes: int | None = None  # what it can't go on without; None for all that it asks
+    cached_bytes: int = 0  # the part of its size that it would free on `Shed`
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Rests:
 
     worker: int
     size_bytes: int
+    cached_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Each event, written into the table. Nothing here decides anything or gives a command."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -113,24 +114,33 @@ class Facts:
 
     def _wants(self, event: events.Wants) -> None:
         if worker := self._worker(event.worker):
-            growth = worker.growth = worker.growth or Growth(worker.allowed_bytes or worker.charged_bytes)
+            growth = worker.growth = worker.growth or Growth(
+                (worker.allowed_bytes or worker.charged_bytes) - worker.cached_bytes
+            )
             if not growth.waiting:
                 growth.waiting_since = self._table.now
             growth.wanted_bytes, growth.waiting = event.size_bytes, event.waiting
             growth.leases = max(1, len(worker.leases))  # a socket's lease may be taken just after its worker has asked
-            self._hold(worker, min(event.size_bytes, worker.charged_bytes))
+            growth.least_bytes = event.size_bytes if event.least_bytes is None else event.least_bytes
+            if event.size_bytes < worker.allowed_bytes:
+                worker.measured_bytes = min(worker.measured_bytes, event.size_bytes)
+            size = min(event.size_bytes, worker.charged_bytes)
+            self._hold(worker, size, min(event.cached_bytes, size - growth.least_bytes))
 
     def _rests(self, event: events.Rests) -> None:
         if worker := self._worker(event.worker):
             worker.growth, worker.measured_bytes = None, event.size_bytes
-            self._hold(worker, event.size_bytes)
+            self._hold(worker, event.size_bytes, event.cached_bytes)
 
-    def _hold(self, worker: WorkerRecord, size_bytes: int) -> None:
+    def _hold(self, worker: WorkerRecord, size_bytes: int, cached_bytes: int) -> None:
         """The worker needs no more of its charge than this. A declared size stays reserved for it all the same."""
         table = self._table
         profile = table.resident[worker.id].profile
         declared_bytes = (profile.expected_bytes or 0) if profile.declared else 0
+        if size_bytes < worker.allowed_bytes:
+            worker.shed_at = math.inf
         worker.allowed_bytes = max(size_bytes, min(declared_bytes, worker.allowed_bytes))
+        worker.cached_bytes = max(0, min(cached_bytes, worker.allowed_bytes - declared_bytes))
         worker.told = None
         table.replan = True
 

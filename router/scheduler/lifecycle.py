@@ -112,7 +112,7 @@ def _follow_run(table: Table, row: Row, worker: WorkerRecord) -> None:
         _replace(table, row, worker, cause)
         if worker.condition is Condition.DEAD:
             table.stop(row, cause)
-    elif worker.measured_bytes > max(granted_bytes, min(row.profile.limit_bytes, budget)):
+    elif worker.measured_bytes - worker.cached_bytes > max(granted_bytes, min(row.profile.limit_bytes, budget)):
         limit = min(row.profile.limit_bytes, table.limits.budget_bytes)
         which = "its memory_limit" if limit == row.profile.limit_bytes else "the whole budget"
         detail = f"as it grew to {format_size(worker.measured_bytes)}, past {which} of {format_size(limit)}"

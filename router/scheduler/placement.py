@@ -23,6 +23,7 @@ class Placement:
     ) -> None:
         self._table, self._pressure, self._spares, self._prefetch = table, pressure, spares, prefetch
         self._called_off = called_off  # in this pass; once for each worker, so that the pass is sure to end
+        growth.forget_unshed_caches(table)
         self.plan = Plan(table, pressure)
         self._promised_spares: list[SpareRecord] = []
 
@@ -46,6 +47,8 @@ class Placement:
         # One that is about to rest is kept from new work meanwhile, as somebody is counting on that room.
         self._call_off_drains(plan.claimed.union(plan.resting) if is_contended else plan.claimed)
         spare_waits = self._spares.balance(plan, self._promised_spares, self._prefetch.likeliest())
+        left_bytes = plan.soon.size_bytes - self._spares.reserved_bytes(plan, self._promised_spares)
+        growth.balance_caches(table, plan, left_bytes, self._pressure.unclaimed_bytes())
         return is_contended or spare_waits or (guess is not None and table.limits.prefetch == "swap")
 
     def _is_shut_out(self, waiter: Waiter) -> bool:
@@ -142,10 +145,10 @@ class Placement:
 
 
 def _walking_order(waiter: Waiter) -> tuple[int, tuple[float, int]]:
-    """A leaving worker grows first, as it gives everything back soonest. One that is getting by grows after loads."""
+    """A worker that is held up or leaving grows first. One that is getting by grows after loads."""
     worker = waiter.row.worker
     if waiter.purpose is Purpose.GROWTH and worker:
-        group = 0 if worker.is_leaving_for_good else 1 if waiter.is_held_up else 2
+        group = 0 if waiter.is_held_up or worker.is_leaving_for_good else 2
     else:
         group = 1 if waiter.purpose is Purpose.LOAD else 3
     return group, waiter.order

@@ -80,9 +80,13 @@ class Pressure:
             return
         self._attempt = None
         idle = [row for row in victims.evictable(table) if victims.is_idle(row)]
-        returning_bytes = sum(max(0, each.measured_bytes - each.lasting_bytes) for each in table.resting().values())
+        returning_bytes = sum(
+            max(0, each.measured_bytes - each.cached_bytes - each.lasting_bytes) for each in table.resting().values()
+        )
         if 0 < system.used_bytes - table.limits.pressure_threshold_bytes <= returning_bytes:
             return
+        if any(worker.cached_bytes for row, worker in table.workers() if row.state is not State.STOPPING):
+            return  # caches are shed first
         if spares := table.live_spares():
             table.stop_spare(spares[0], Reason.PRESSURE)
             self._attempt = _Attempt(spares[0], system.used_bytes, is_spare=True)

@@ -79,6 +79,7 @@ class Growth:
 
     resting_bytes: int  # what it was allowed before that, to which it will return
     wanted_bytes: int = 0
+    least_bytes: int = 0
     waiting: int = 0  # requests that are held up for lack of memory
     waiting_since: float = 0.0  # or since it was last granted more
     leases: int = 0  # how many it held when it last asked
@@ -120,11 +121,17 @@ class WorkerRecord(ProcessRecord):
     prefetched: bool = False  # and nobody has asked for it since
     growth: Growth | None = None
     told: Allow | None = None  # the last answer, so that only a change is sent
+    cached_bytes: int = 0  # of its charge, what `Shed` would free
+    shed_at: float = math.inf  # when it was sent a `Shed` that it hasn't answered
+
+    @property
+    def firm_bytes(self) -> int:
+        return self.charged_bytes - self.cached_bytes
 
     @property
     def lasting_bytes(self) -> int:
-        """Its charge, without the growth that it will give back when it rests."""
-        return min(self.growth.resting_bytes, self.charged_bytes) if self.growth else self.charged_bytes
+        """Its charge, without its cache and the growth that it will give back when it rests."""
+        return min(self.growth.resting_bytes, self.firm_bytes) if self.growth else self.firm_bytes
 
     @property
     def held_up_waiter(self) -> Waiter | None:

@@ -29,17 +29,19 @@ class Plan:
         self._table, self._pressure = table, pressure
         self.resting = table.resting()
         self.sizes = {  # what each worker that isn't stopping will soon be charged
-            row: worker.lasting_bytes if row in self.resting else worker.charged_bytes
+            row: worker.lasting_bytes if row in self.resting else worker.firm_bytes
             for row, worker in table.workers()
             if row.state is not State.STOPPING
         }
         limits = table.limits
         self.now = Room(limits.max_resident - len(table.resident), limits.budget_bytes - table.charged_bytes)
-        # Spares are left out of this one, since they never cause an eviction.
+        # Spares and caches are left out of this one, since they never cause an eviction.
         self.soon = Room(limits.max_resident - len(self.sizes), limits.budget_bytes - sum(self.sizes.values()))
         self.unclaimed = victims.evictable(table)  # those that no waiter has chosen yet
         self.claimed: set[Row] = set()
+        self.making_way: set[Row] = set()  # held up, like the older worker that needs their room
         self._system_is_short = False
+        self.system_shed_bytes = 0.0  # what caches are to free, as the system lacks it
 
     def candidates(self, waiter: Waiter) -> list[Row]:
         return [row for row in self.unclaimed if victims.may_evict(self._table, waiter, row)]
@@ -94,14 +96,17 @@ class Plan:
         missing = added_bytes - self._pressure.room_bytes()
         if missing <= 0:
             return True
-        missing -= sum(worker.charged_bytes - worker.lasting_bytes for worker in self.resting.values())
+        missing -= sum(worker.firm_bytes - worker.lasting_bytes for worker in self.resting.values())
+        cached = sum(worker.cached_bytes for row, worker in table.workers() if row in self.sizes)
+        self.system_shed_bytes = max(0, min(missing, cached))
+        missing -= self.system_shed_bytes
         for other in table.live_spares():
             if other is not spare and missing > 0:
                 table.stop_spare(other, Reason.PRESSURE)
         missing -= sum(process.measured_bytes for process in table.stopping())
         chosen = victims.choose_idle(table, self.candidates(waiter), self.sizes, missing) if missing > 0 else []
         is_evicting = self.evict(waiter, chosen, cause_for(waiter, Reason.PRESSURE)) and bool(chosen)
-        self._system_is_short = is_evicting or bool(table.stopping() or self.resting)
+        self._system_is_short = is_evicting or bool(table.stopping() or self.resting or self.system_shed_bytes)
         return not (self._system_is_short or chosen)
 
     def _is_time_to_drain(self, waiter: Waiter, chosen: list[Row]) -> bool:

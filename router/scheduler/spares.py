@@ -90,6 +90,13 @@ class Spares:
         table.replan = True
         return False
 
+    def reserved_bytes(self, plan: Plan, promised: list[SpareRecord]) -> int:
+        """The room that caches leave to the spares, those yet to start among them."""
+        live = self._table.live_spares()
+        held = sum(spare.charged_bytes for spare in live if spare not in promised)
+        missing = self._size_bytes(None) if len(live) < self._table.limits.spares else 0
+        return held + (missing if held + missing <= plan.soon.size_bytes else 0)
+
     def _size_bytes(self, model: str | None) -> int:
         return self._sizes.get(model, FIRST_GUESS_FOR_ONE_BYTES if model else FIRST_GUESS_BYTES)
 

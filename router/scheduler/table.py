@@ -69,7 +69,7 @@ class Table:
             row: worker
             for row, worker in self.workers()
             if not worker.leases
-            and worker.lasting_bytes < worker.charged_bytes
+            and worker.lasting_bytes < worker.firm_bytes
             and row.state in (State.READY, State.DRAINING)
             and not self.is_plan_due(worker.last_used_at + REST_SECONDS)
         }

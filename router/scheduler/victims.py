@@ -51,12 +51,12 @@ def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
     assert worker
     if victim is waiter.row or not _purpose_allows(table, waiter, victim):
         return False
-    if worker.is_leaving_for_good:
-        return True
     # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
     rival = worker.held_up_waiter
-    if rival and rival.order < waiter.order:
+    if rival and waiter.purpose is Purpose.GROWTH and rival.order < waiter.order:
         return False
+    if worker.is_leaving_for_good:
+        return True
     # Their order allows for priority, and neither works until the later has given way. It stops being held up as soon
     # as it begins to, which must not end its drain.
     if waiter.purpose is Purpose.GROWTH and (rival or (victim.state is State.DRAINING and victim in waiter.blockers)):
@@ -69,8 +69,7 @@ def _purpose_allows(table: Table, waiter: Waiter, victim: Row) -> bool:
         return True
     is_unwanted = is_idle(victim) and not victim.queue
     if waiter.purpose is Purpose.GROWTH:
-        grower = waiter.row.worker
-        return is_unwanted or (waiter.is_held_up and grower is not None and not grower.is_leaving_for_good)
+        return is_unwanted or waiter.is_held_up
     return waiter.purpose is Purpose.PREFETCH and table.limits.prefetch == "swap" and is_unwanted
 
 

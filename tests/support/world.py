@@ -37,6 +37,9 @@ class Process:
     waiting: int = 0
     allow: commands.Allow | None = None
     saves: bool = False
+    least: int = 0
+    cached: int = 0
+    shed: int = 0  # what it has been told to free
 
     @property
     def charge(self):
@@ -141,11 +144,14 @@ class World:
         self.checked_at[model] = -math.inf if model in self.broken else self.now
         self.send(events.Checked(model, self.broken.get(model)))
 
-    def want(self, model, size, waiting=0):
+    def want(self, model, size, waiting=0, least=None, cached=0):
         process = self.process(model)
         process.wants, process.waiting, process.allow = round(size * GB), waiting, None
-        process.expected = min(process.expected, process.wants)
-        self.send(events.Wants(process.id, process.wants, waiting))
+        process.least, process.cached = round((size if least is None else least) * GB), round(cached * GB)
+        if process.wants < process.expected:
+            process.expected, process.measured = process.wants, min(process.measured, process.wants)
+            process.shed = 0
+        self.send(events.Wants(process.id, process.wants, waiting, process.least, process.cached))
         assert process.allow or process.stop, "a worker's question went unanswered"
         return process.allow
 
@@ -159,11 +165,12 @@ class World:
         arrivals = (self.arrivals[ticket] for ticket in tickets)
         return [self.ask(model, **fields | {"waited_seconds": self.now - time}) for time, fields in arrivals]
 
-    def rest(self, model, size):
+    def rest(self, model, size, cached=0):
         process = self.process(model)
         process.expected = process.measured = round(size * GB)
-        process.wants = process.waiting = 0
-        self.send(events.Rests(process.id, process.measured))
+        process.wants = process.least = process.waiting = process.shed = 0
+        process.cached = round(cached * GB)
+        self.send(events.Rests(process.id, process.measured, process.cached))
 
     def wish(self, model):
         self.wished.add(model)
@@ -303,9 +310,15 @@ class World:
         grew = command.size_bytes > process.charge and not declared
         process.expected, process.allow = command.size_bytes, command
         if grew:
-            assert command.size_bytes <= process.wants, "a worker got more than it asked for"
+            assert command.size_bytes <= max(process.wants, process.least), "a worker got more than it asked for"
             assert command.size_bytes <= self.profiles.get(process.model, Profile("")).limit_bytes
             assert self.charged <= self.limits.budget_bytes, "growth went over the budget"
+
+    def _on_shed(self, command, _):
+        process = self.processes[command.worker]
+        assert not process.stop
+        assert 0 < command.size_bytes <= process.cached, "a worker was to shed more than its cache"
+        process.shed = command.size_bytes
 
     def _on_check(self, command, _):
         assert command.model not in self.checking
