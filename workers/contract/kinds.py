@@ -1,6 +1,8 @@
-"""The kinds of built-in worker. The router imports this, so it is standard library only."""
+"""The kinds of built-in worker, and the requests that each takes."""
 
 from dataclasses import dataclass
+
+from workers.contract.options import TEXT_FIELDS
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,25 @@ REQUIRED_FIELDS = {
     "/v1/audio/transcriptions": ("file",),
     "/v1/audio/translations": ("file",),
     "/v1/audio/separations": ("file",),
+}
+
+# The fields that each kind honours, on any of its routes. It refuses or ignores any other.
+REQUEST_FIELDS = {
+    "chat": TEXT_FIELDS,
+    "vlm": TEXT_FIELDS,
+    "stt": frozenset(
+        {"file", "response_format", "stream", "language", "prompt", "keywords", "temperature"}
+        | {"timestamp_granularities", "word_timestamps", "max_tokens", "chunk_duration", "frame_threshold"}
+        | {"prefill_step_size", "context", "text", "verbose", "sample_rate", "streaming", "transcription_delay_ms"}
+    ),
+    "tts": frozenset(
+        {"input", "voice", "response_format", "stream_format", "stream", "speed", "instructions", "instruct"}
+        | {"ref_audio", "ref_text", "gender", "lang_code", "pitch", "temperature", "top_p", "top_k"}
+        | {"repetition_penalty", "streaming_interval", "max_tokens", "verbose"}
+    ),
+    "separation": frozenset({"file", "description", "method", "steps"}),
+    "embedding": frozenset({"input", "encoding_format", "dimensions", "truncate"}),
+    "rerank": frozenset({"query", "documents", "instruction", "top_n", "return_documents"}),
 }
 
 # The imports that show an extra is installed.

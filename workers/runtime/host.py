@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import mlx.core as mx
+
 from workers.contract import protocol
 from workers.runtime import limits
 from workers.runtime.allowance import Allowance
@@ -58,7 +60,7 @@ class Host:
 
     def ready(self) -> None:
         self.memory.loaded()
-        self.send("ready", working_set_bytes=limits.working_set_bytes())
+        self.send("ready", working_set_bytes=limits.working_set_bytes(), device=mx.default_device().type.name)
 
     def progress(self) -> None:
         """Hold off the router's stall clock. Cheap enough to call for every token."""
