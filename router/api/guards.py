@@ -14,6 +14,9 @@ from router.config.schema import PRIORITIES
 from router.errors import ApiError
 
 _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
+# The schemes that Ollama allows. Only an installed program can give a page one of them: a browser sends `null` for a
+# file, and a web site's origin is always http or https.
+_DESKTOP_ORIGINS = ("app://", "file://", "tauri://", "vscode-file://", "vscode-webview://")
 
 
 def check(request: web.BaseRequest, config: Config, *, is_open: bool) -> None:
@@ -106,6 +109,5 @@ def _is_allowed_host(host: str, allowed: tuple[str, ...]) -> bool:
 def is_allowed_origin(origin: str, host: str | None, allowed: tuple[str, ...]) -> bool:
     origin = origin.lower()
     is_own = host is not None and origin.partition("://")[2] == host.lower()
-    return (
-        is_own or _is_local(_hostname(origin)) or any(fnmatchcase(origin, glob.lower().rstrip("/")) for glob in allowed)
-    )
+    is_local = origin.startswith(_DESKTOP_ORIGINS) or _is_local(name := _hostname(origin)) or name == "0.0.0.0"
+    return is_own or is_local or any(fnmatchcase(origin, glob.lower().rstrip("/")) for glob in allowed)

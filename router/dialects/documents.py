@@ -16,13 +16,52 @@ LARGEST_COUNT = 2**31 - 1
 _TYPE_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 
+class Number(float):
+    """A number that is written as it was read. A float would turn 3.10 into 3.1, and round one of 30 digits."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def load(text: bytes | str) -> Any:
+    """Raises ValueError."""
+    try:
+        return json.loads(text, parse_float=Number, parse_int=_integer, parse_constant=_no_constant)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
 def dump(value: Any) -> bytes:
     try:
-        return orjson.dumps(value)
+        return orjson.dumps(value, default=_digits)
     except TypeError:
-        # orjson refuses integers over 64 bits, and the half of an emoji that JavaScript leaves when it cuts a string.
-        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+        return orjson.dumps(_writable(value), default=_digits)
+
+
+def _integer(text: str) -> int | Number:
+    return int(text) if len(text) <= 20 and text != "-0" else Number(text)
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is no JSON number")
+
+
+def _digits(number: Number) -> orjson.Fragment:
+    return orjson.Fragment(number.text)
+
+
+def _writable(value: Any) -> Any:
+    """orjson refuses integers over 64 bits, and the half of an emoji that JavaScript leaves when it cuts a string."""
+    match value:
+        case str():
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        case dict():
+            return {_writable(str(name)): _writable(each) for name, each in value.items()}
+        case list() | tuple():
+            return [_writable(each) for each in value]
+    return Number(str(value)) if type(value) is int else value
 
 
 def as_text(value: Any) -> str:
@@ -76,7 +115,7 @@ class JsonObject:
 
     def number(self, name: str, least: float, most: float) -> float | None:
         value: float | None = self.fields.get(name)
-        if value is not None and not (type(value) in (int, float) and least <= value <= most):
+        if value is not None and not (type(value) in (int, float, Number) and least <= value <= most):
             raise self.invalid(name, f"must be a number from {least} to {most}")
         return value
 

@@ -25,6 +25,7 @@ class Writer(ABC):
 
     content_type = "text/event-stream"
     waited_ns = 0  # for room and for the model's load, once that is known
+    prompt_tokens = 0  # once a worker has said so, which a built-in one does before its first piece
 
     @abstractmethod
     def begin(self) -> list[Json]: ...

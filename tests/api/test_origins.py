@@ -14,8 +14,24 @@ FOREIGN = [
     "http://127.0.0.1.foreign.example",
 ]
 FOREIGN += ["http://app.example", "https://app.example.foreign.example", "https://xteam.example", "http://["]
+FOREIGN += [
+    "https://app",
+    "https://obsidian.md",
+    "https://foreign.example/app://",
+    "web+app://a",
+    "http://0.0.0.0.example",
+]
+FOREIGN += ["chrome-extension://abc"]
 ALLOWED = ["http://localhost:3000", "http://127.0.0.1", "http://[::1]:5173", "tauri://localhost", "http://ui.localhost"]
-ALLOWED += ["https://app.example", "https://a.team.example"]
+ALLOWED += ["https://app.example", "https://a.team.example", "http://0.0.0.0:3000"]
+ALLOWED += [
+    "app://obsidian.md",
+    "app://.",
+    "file://",
+    "tauri://jan",
+    "vscode-file://vscode-app",
+    "vscode-webview://1a2b",
+]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +66,7 @@ def test_another_sites_image_or_link_loads_nothing(router):
 
 
 @pytest.mark.parametrize("origin", ALLOWED)
-def test_local_and_listed_origins_may_read_answers_streams_and_errors(router, origin):
+def test_local_desktop_and_listed_origins_may_read_answers_streams_and_errors(router, origin):
     for body in ({"model": "echo"}, {"model": "echo", "chunks": 1}, {"model": "nobody"}):
         response = router.client.post(CHAT, json=body, headers={"Origin": origin})
         assert (response.headers["Access-Control-Allow-Origin"], response.headers["Vary"]) == (origin, "Origin")
