@@ -1,37 +1,47 @@
-"""The `mlx-swap` command. Each subcommand imports what it needs when it runs, so that all of them start quickly."""
+"""The `mlx-swap` command. Only the module of the command that runs is imported, so that each starts quickly."""
 
+import importlib
+import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from router.cli import check, control, doctor, init, launch, listing, ps, pull, rm, run, serve, service
+# Each command's module and function, in the order of `--help`.
+COMMANDS = {
+    "run": ("run", "run"),
+    "launch": ("launch", "launch"),
+    "list": ("disk", "list_models"),
+    "pull": ("disk", "pull"),
+    "rm": ("disk", "rm"),
+    "init": ("init", "init"),
+    "check": ("check", "check"),
+    "serve": ("serve", "serve"),
+    **{name: ("control", name) for name in ("ps", "load", "unload", "forget", "logs")},
+    "doctor": ("doctor", "doctor"),
+    "service": ("service", "app"),
+}
 
-app = typer.Typer(
-    help="One OpenAI-compatible address for more MLX models than fit in memory.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-app.command()(run.run)
-app.command()(launch.launch)
-app.command("list")(listing.list_models)
-app.command()(rm.rm)
-app.command()(init.init)
-app.add_typer(service.app, name="service")
-app.command(context_settings={"allow_extra_args": True})(serve.serve)
-for command in (
-    check.check,
-    ps.ps,
-    control.load,
-    control.unload,
-    control.forget,
-    control.logs,
-    pull.pull,
-    doctor.doctor,
-):
-    app.command()(command)
+
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        help="One OpenAI-compatible address for more MLX models than fit in memory.",
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in names:
+        module, attribute = COMMANDS[name]
+        command = getattr(importlib.import_module(f"router.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            # `serve --allowed-origins` takes several values after one flag.
+            app.command(name, context_settings={"allow_extra_args": name == "serve"})(command)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -42,7 +52,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and exit.")
@@ -52,4 +61,11 @@ def _root(
 
 
 def main() -> None:
-    app(prog_name="mlx-swap")
+    first = "".join(sys.argv[1:2])
+    build_app([first] if first in COMMANDS else [] if first == "--version" else COMMANDS)(prog_name="mlx-swap")
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name != "app":
+        raise AttributeError(name)
+    return build_app()

@@ -37,7 +37,8 @@ def find_router(url: str | None, registry: Path | None) -> str:
     if url:
         return url if "://" in url else f"http://{url}"
     if registry:
-        from router.config import ConfigError, Sources, read_address
+        from router.config import ConfigError, Sources
+        from router.config.loading import read_address
 
         try:
             host, port = map(str, read_address(Sources(registry.expanduser())))

@@ -14,8 +14,8 @@ import typer
 from typer import Argument, Option
 
 from router.cli import options
-from router.cli.choosing import choose
 from router.cli.client import ClientError
+from router.cli.control import choose
 from router.cli.private_router import reach
 from router.cli.terminal import fail, failing_on, say
 

@@ -1,23 +1,51 @@
-"""`mlx-swap service`."""
+"""`mlx-swap service`: the file that starts the router at login, for launchd or systemd, and its environment."""
 
+import os
+import plistlib
+import re
 import shlex
 import socket
 import subprocess
+import sys
 import time
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
+from xml.parsers.expat import ExpatError
 
 import typer
 from typer import Option
 
 from router.cli import options
 from router.cli.client import CONNECT_SECONDS, ClientError, url_of
-from router.cli.service_files import LAUNCHD_EXIT_SECONDS, ServiceFile, for_this_machine
 from router.cli.terminal import fail, failing_on, say
+from router.config import ConfigError, Sources, document, load
+from router.config.loading import KEY_OF_VARIABLE
+from router.config.variables import names_in
 
 POLL_SECONDS = 0.2
 
 app = typer.Typer(help="Start the router at login, with launchd or systemd.", no_args_is_help=True)
+
+LABEL = "local.mlx-swap"
+UNIT = "mlx-swap.service"
+LAUNCHD_EXIT_SECONDS = 60  # launchd gives an agent no more, whatever it asks for
+SYSTEMD_EXIT_SECONDS = 180
+
+_PLACES = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "XDG_CACHE_HOME", "XDG_STATE_HOME", "MLX_SWAP_STATE_DIR")
+_ASSIGNMENT = re.compile(r"""^[ \t]*(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2[ \t]*$""", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class ServiceFile:
+    path: Path
+    text: str
+    start: list[list[str]]
+    stop: list[str]
+    status: list[str]
+    log: str  # how to read the log
+    variables_path: Path  # where the user gives it variables
 
 
 @app.command()
@@ -26,12 +54,9 @@ def install(
     only_print: Annotated[bool, Option("--print", help="Print the service file, and change nothing.")] = False,
 ) -> None:
     """Start the router now and at each login, with the default registry if there is one."""
-    from router.cli import service_variables
-    from router.config import ConfigError, Sources, load
-
     registry = options.registry_or_default(config)
     with failing_on(ConfigError, OSError, ClientError):
-        written, environ = service_variables.gather(registry, for_this_machine().variables_path)
+        written, environ = _environment(registry, for_this_machine().variables_path)
         # A broken registry would have the service fail over and over, where nobody is looking.
         settings = load(Sources(registry, environ=environ)).settings
         service = for_this_machine(registry, written)
@@ -127,3 +152,116 @@ def _is_taken(url: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def for_this_machine(registry: Path | None = None, variables: dict[str, str] | None = None) -> ServiceFile:
+    # This interpreter is right for any install, and -P keeps the working directory off its path.
+    command = [sys.executable, "-P", "-m", "router"]
+    return (launch_agent if sys.platform == "darwin" else systemd_unit)(command, registry, variables or {})
+
+
+def launch_agent(command: list[str], registry: Path | None, variables: dict[str, str]) -> ServiceFile:
+    path, log = Path.home() / f"Library/LaunchAgents/{LABEL}.plist", Path.home() / "Library/Logs/mlx-swap.log"
+    agent = {
+        "Label": LABEL,
+        # launchd would append to a StandardErrorPath for ever, whereas the router rotates its --log-file.
+        "ProgramArguments": [*command, *_serve(registry), "--log-file", str(log)],
+        "EnvironmentVariables": variables,
+        "RunAtLoad": True,
+        "KeepAlive": {"SuccessfulExit": False},
+        "ProcessType": "Interactive",  # any other type has its CPU and I/O throttled, and so would the workers
+        "ExitTimeOut": LAUNCHD_EXIT_SECONDS,
+        "AbandonProcessGroup": True,  # the guard stops the workers, SIGTERM first: a hard kill can strand wired memory
+    }
+    domain = f"gui/{os.getuid()}"
+    return ServiceFile(
+        path,
+        plistlib.dumps(agent).decode(),
+        start=[["launchctl", "enable", f"{domain}/{LABEL}"], ["launchctl", "bootstrap", domain, str(path)]],
+        stop=["launchctl", "bootout", f"{domain}/{LABEL}"],
+        status=["launchctl", "print", f"{domain}/{LABEL}"],
+        log=str(log),
+        variables_path=path,
+    )
+
+
+def systemd_unit(command: list[str], registry: Path | None, variables: dict[str, str]) -> ServiceFile:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    lines = [
+        "# Written by `mlx-swap service install`.",
+        "[Unit]",
+        "Description=mlx-swap, one address for many MLX models",
+        "",
+        "[Service]",
+        "Type=exec",
+        f"ExecStart={_command_line([*command, *_serve(registry)])}",
+        # The check makes `systemctl reload` fail on a broken file, which the signal alone would not.
+        *([f"ExecReload={_command_line([*command, 'check', str(registry)])}"] if registry else []),
+        "ExecReload=/bin/kill -HUP $MAINPID",
+        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
+        "# HF_TOKEN, and the variables that the registry names. The file is optional.",
+        "EnvironmentFile=-%E/mlx-swap/environment",
+        "Restart=on-failure",
+        "RestartSec=5",
+        "# SIGTERM goes to the router alone, which drains its workers. The default would signal them mid-request.",
+        "KillMode=mixed",
+        "# Keep it above shutdown_notice + shutdown_timeout + the longest stop_timeout.",
+        f"TimeoutStopSec={SYSTEMD_EXIT_SECONDS}",
+        "# The default stops the whole service when the kernel kills one worker for lack of memory.",
+        "OOMPolicy=continue",
+        "",
+        "[Install]",
+        "WantedBy=default.target",
+    ]
+    systemctl = ["systemctl", "--user"]
+    return ServiceFile(
+        folder / "systemd/user" / UNIT,
+        "\n".join(lines) + "\n",
+        start=[[*systemctl, "daemon-reload"], [*systemctl, "enable", "--now", UNIT]],
+        stop=[*systemctl, "disable", "--now", UNIT],
+        status=[*systemctl, "is-active", UNIT],
+        log="journalctl --user -u mlx-swap",
+        variables_path=folder / "mlx-swap/environment",
+    )
+
+
+def _serve(registry: Path | None) -> list[str]:
+    return ["serve", "--config", str(registry)] if registry else ["serve"]
+
+
+def _quoted(word: str) -> str:
+    for plain, escaped in (("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n"), ("%", "%%")):
+        word = word.replace(plain, escaped)
+    return f'"{word}"'
+
+
+def _command_line(words: list[str]) -> str:
+    """systemd expands variables in the arguments, but not in the program's name."""
+    return " ".join([_quoted(words[0]), *(_quoted(word).replace("$", "$$") for word in words[1:])])
+
+
+def _environment(registry: Path | None, own_path: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """The variables to write into the service's file, and all that it will have. `own_path` holds the user's own.
+
+    A service reads no shell profile, and yet should see the models and settings that the user does.
+    """
+    named = names_in(document.read(registry).data) if registry else set()
+    shells = {name: os.environ[name] for name in (*_PLACES, *KEY_OF_VARIABLE, *sorted(named)) if name in os.environ}
+    if own_path.suffix == ".plist":  # it is the file that is about to be replaced
+        written = _in_agent(own_path) | shells
+        return written, written
+    own = _in_environment_file(own_path)
+    written = {name: value for name, value in shells.items() if name not in own}
+    return written, written | own
+
+
+def _in_agent(path: Path) -> dict[str, str]:
+    try:
+        return dict(plistlib.loads(path.read_bytes()).get("EnvironmentVariables", {})) if path.exists() else {}
+    except (ValueError, ExpatError) as error:
+        raise ConfigError(f"{path}: {error}. Correct the file, or remove it") from error
+
+
+def _in_environment_file(path: Path) -> dict[str, str]:
+    text = path.read_text("utf-8", "replace") if path.exists() else ""
+    return {name: value for name, _, value in _ASSIGNMENT.findall(text)}

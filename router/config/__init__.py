@@ -1,7 +1,14 @@
-"""The registry file, environment variables and flags, resolved into one immutable `Config`."""
+"""The registry file, environment variables and flags, resolved into one immutable `Config`.
 
-from router.config.loading import Sources, load, read_address
-from router.config.problems import ConfigError
-from router.config.resolved import Config, Key, Model
+`loading` takes these steps: `document` reads the YAML, `variables` fills in `${NAME}`, `schema` gives each key its
+type, `checks` applies the rules that span keys, and `resolved` is the result.
 
-__all__ = ["Config", "ConfigError", "Key", "Model", "Sources", "load", "read_address"]
+`llama_swap` converts that program's config.
+"""
+
+from router.config.document import ConfigError as ConfigError
+from router.config.loading import Sources as Sources
+from router.config.loading import load as load
+from router.config.resolved import Config as Config
+from router.config.resolved import Key as Key
+from router.config.resolved import Model as Model

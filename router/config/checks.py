@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
-from router.config.problems import Problem
+from router.config.document import Problem
 from router.config.resolved import LATEST, is_name, matches
 from router.config.schema import PRIORITIES, Entry, KeyItem, Settings
 from router.config.variables import PORT

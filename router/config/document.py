@@ -1,4 +1,4 @@
-"""A YAML file as plain data, with the line of every key.
+"""A YAML file as plain data, with the line of every key, so that a mistake can be shown where it stands.
 
 Keys and values stay text for the schema to interpret, so a model can be named `no` or `3.5`. Only values that are
 passed on unread (`defaults`, `options`, an alias's defaults) get a type, by JSON's rules: `language: no` is Norwegian.
@@ -12,14 +12,29 @@ from typing import Any
 
 import yaml
 
-from router.config import words
-from router.config.problems import ConfigError, KeyPath, Problem
+from router.config import command_line
+
+KeyPath = tuple[str | int, ...]
 
 IGNORED_PREFIX = "x-"  # of keys at the top, which hold anchors
 
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?")
 _MOST_VALUES = 200_000  # anchors can multiply a small file without bound
 _MOST_LEVELS = 32
+
+
+@dataclass(frozen=True)
+class Problem:
+    key: KeyPath
+    message: str
+
+    def describe(self, place: str) -> str:
+        key = ".".join(str(part) for part in self.key if isinstance(part, str))
+        return ": ".join(part for part in (place, key, self.message) if part)
+
+
+class ConfigError(Exception):
+    """One line for each mistake."""
 
 
 @dataclass
@@ -114,7 +129,7 @@ class _Converter:
             return [self.convert(item, (*key, index)) for index, item in enumerate(node.value)]
         text: str = node.value
         if _is_command(key):
-            text = words.mark_line_ends(text, self._document.text[node.start_mark.index : node.end_mark.index])
+            text = command_line.mark_line_ends(text, self._document.text[node.start_mark.index : node.end_mark.index])
         if getattr(node, "style", None):  # quoted
             return text
         if text.startswith(("\u201c", "\u2018")):

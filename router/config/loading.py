@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from router.config import checks, document, llama_swap, variables
-from router.config.problems import ConfigError, Problem
+from router.config.document import ConfigError, Problem
 from router.config.resolved import Config
 from router.config.schema import Entry, KeyItem, Settings
 from router.errors import did_you_mean
@@ -55,17 +55,14 @@ def default_registry() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "mlx-swap/registry.yaml"
 
 
-def load(sources: Sources) -> Config:
-    return _load(sources)
-
-
 def read_address(sources: Sources) -> tuple[str, int]:
     """Where the router listens. The rest of the file may be mid-edit, or need variables that only the router has."""
-    settings = _load(replace(sources, no_auth=True), only=("host", "port")).settings
+    settings = load(replace(sources, no_auth=True), only=("host", "port")).settings
     return settings.host, settings.port
 
 
-def _load(sources: Sources, only: tuple[str, ...] = ()) -> Config:
+def load(sources: Sources, only: tuple[str, ...] = ()) -> Config:
+    """Raises ConfigError. With `only`, the other keys are passed over."""
     source = document.read(sources.path) if sources.path else document.Document()
     if not only and llama_swap.is_llama_swaps(source.data):
         advice = f"Convert it with `mlx-swap init --from {shlex.quote(source.name)}`"

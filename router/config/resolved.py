@@ -83,6 +83,7 @@ class Model:
     allow_remote_media: bool
     stalls_before_first_byte: bool
     listed: bool
+    key_digests: frozenset[str] = field(default=frozenset(), repr=False)  # SHA-256 of each API key in force
 
     @property
     def builtin(self) -> bool:
@@ -145,6 +146,10 @@ class Config:
         return tuple(keys.values())
 
     @cached_property
+    def key_digests(self) -> frozenset[str]:
+        return frozenset(hashlib.sha256(each.key.encode()).hexdigest() for each in self.keys)
+
+    @cached_property
     def prompt_store_dir(self) -> Path | None:
         return absolute(self.settings.prompt_store_dir, self.base) if self.settings.prompt_store_dir else None
 
@@ -175,10 +180,17 @@ class Config:
             allow_remote_media=self.settings.allow_remote_media,
             stalls_before_first_byte=source is not None or "stall_timeout" in own,
             listed=listed,
+            key_digests=self.key_digests,
         )
 
     def adopt(self, unlisted: Model, name: str) -> Model:
         """A model without an entry, as it is under these settings. No file is read."""
         entry = unlisted.entry.model_copy(update={key: getattr(self.settings, key) for key in Tuning.model_fields})
-        remote = self.settings.allow_remote_media
-        return replace(unlisted, name=name, entry=entry, allow_paths=self.allow_paths, allow_remote_media=remote)
+        return replace(
+            unlisted,
+            name=name,
+            entry=entry,
+            key_digests=self.key_digests,
+            allow_paths=self.allow_paths,
+            allow_remote_media=self.settings.allow_remote_media,
+        )

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from router.config import words
-from router.config.problems import KeyPath, Problem
+from router.config import command_line
+from router.config.document import KeyPath, Problem
 
 # The router fills these in when it starts a command.
 PORT = "${PORT}"
@@ -24,7 +24,7 @@ def expand(value: Any, environ: Mapping[str, str], problems: list[Problem], key:
     field = key[2] if len(key) > 2 and key[0] == "models" else None
     if field == "command" and len(key) == 3 and isinstance(value, str):
         try:
-            value = words.split(value)  # first, so that a variable whose value has spaces stays one argument
+            value = command_line.split(value)  # first, so that a variable whose value has spaces stays one argument
         except ValueError as error:
             problems.append(Problem(key, f"can't split the command: {error}"))
     if isinstance(value, dict):

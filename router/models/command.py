@@ -10,7 +10,8 @@ from pathlib import Path
 
 from router.config import Model
 from router.config.resolved import HUB_ID
-from router.models import gguf, hub, weights
+from router.models import gguf, weights
+from router.models.sources import hub
 
 LLAMA_SERVER = "llama-server"
 

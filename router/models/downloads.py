@@ -1,4 +1,4 @@
-"""Running a download, and following its progress."""
+"""The downloads that a router has under way: a process for each, and its progress."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ from pathlib import Path
 
 from router.clock import Clock
 from router.config import Model
-from router.models import hub
-from router.models.download import NO_SUCH_MODEL, DownloadOrder
+from router.models.hub_client import NO_SUCH_MODEL, DownloadOrder
 from router.models.locate import Located, NoSuchModel, Unusable, find
+from router.models.sources import hub
 from router.processes.launcher import PYTHON_MODULE, Launcher
 from router.processes.process import Process
 from workers.contract.speech import Processor
@@ -73,7 +73,7 @@ class Downloads:
         return progress.total_bytes
 
     async def _run(self, model: Model, order: DownloadOrder, progress: Progress) -> None:
-        command = [*PYTHON_MODULE, "router.models.download", json.dumps(dataclasses.asdict(order))]
+        command = [*PYTHON_MODULE, "router.models.hub_client", json.dumps(dataclasses.asdict(order))]
         # The token and endpoint may be the model's own, but the cache must be where the router looks.
         env = {name: value for name, value in model.entry.env.items() if name in ("HF_TOKEN", "HF_ENDPOINT")}
         self._count += 1

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from router.config import Model
-from router.models import builtin, command, details, gguf, hub, llama_cpp, weights
-from router.models.builtin import Checkpoint
+from router.models import command, details, gguf, llama_cpp, weights
+from router.models.checkpoint import Checkpoint, detect, lacks, to_fetch, warnings, why_not, why_not_entry
 from router.models.details import Details
-from router.models.detect import detect
+from router.models.sources import hub
 from router.models.weights import Weights
 from workers.contract import backends
 from workers.contract.kinds import KINDS
@@ -85,12 +85,12 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
     if checkpoint and not kind:
         kind = detect(checkpoint.folder, checkpoint.config, own_name(Path(source).name, checkpoint.folder))
     # Another program may have fetched only the files that it wanted.
-    is_partial = checkpoint and not model.folder and builtin.lacks(checkpoint, kind)
+    is_partial = checkpoint and not model.folder and lacks(checkpoint, kind)
     if checkpoint is None or (is_partial and not hub.whole_mark(source, checkpoint.folder.name).exists()):
-        if kind and (cause := builtin.why_not_entry(model, kind)):
+        if kind and (cause := why_not_entry(model, kind)):
             raise Unusable(cause)
         return None
-    others = () if kind else tuple(each for each in KINDS if not builtin.why_not(model, checkpoint, each))
+    others = () if kind else tuple(each for each in KINDS if not why_not(model, checkpoint, each))
     config, options = checkpoint.config, model.entry.options
     described = details.describe(checkpoint.folder, config, checkpoint.files, options)
     return Located(
@@ -99,12 +99,12 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
         architecture=backends.architecture(config),
         kind=kind,
         other_kinds=others,
-        damage=builtin.why_not(model, checkpoint, kind) if kind else None if others else _why_no_kind(checkpoint),
-        warnings=builtin.warnings(model, checkpoint, kind),
+        damage=why_not(model, checkpoint, kind) if kind else None if others else _why_no_kind(checkpoint),
+        warnings=warnings(model, checkpoint, kind),
         details=described,
         context_length=details.context_length(checkpoint.folder, config, kind, options),
         capabilities=details.capabilities(kind, described),
-        to_fetch=builtin.to_fetch(checkpoint, kind or next((each for each in others if each == "stt"), None)),
+        to_fetch=to_fetch(checkpoint, kind or next((each for each in others if each == "stt"), None)),
     )
 
 
@@ -127,7 +127,7 @@ def _read_checkpoint(folder: Path, source: str, is_local: bool) -> Checkpoint:
 
 
 def _why_no_kind(checkpoint: Checkpoint) -> str:
-    if missing := builtin.lacks(checkpoint, None):
+    if missing := lacks(checkpoint, None):
         return f"{checkpoint.folder} lacks {missing}"
     if damage := weights.damage(checkpoint.folder, checkpoint.files):
         return damage

@@ -10,8 +10,8 @@ from router.config import Config, Model
 from router.config.resolved import HUB_ID, LATEST, absolute
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
-from router.models import discover, llama_cpp
-from router.models.discover import Found
+from router.models import discovery, llama_cpp
+from router.models.discovery import Found
 from workers.contract.access import is_within
 from workers.contract.kinds import KINDS
 
@@ -135,7 +135,7 @@ class Names:
         if cause := self._unusable.get(name.casefold()):
             # No full stop, since the cause may end in a command to copy.
             return f" One is on disk, but it can't be loaded: {cause}"
-        if self.config.discover is None and len(name) <= LONGEST_NAME and discover.is_on_disk(name):
+        if self.config.discover is None and len(name) <= LONGEST_NAME and discovery.is_on_disk(name):
             return f" One is on disk, but is not served under that name. To allow it, {_HOW_TO_ALLOW}."
         if name.startswith(("/", "~", "./")) and "*" not in self.config.allow_unlisted:
             # Whether the folder exists is not for every client to learn.

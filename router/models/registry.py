@@ -4,22 +4,58 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 from router.config import Config, Model
 from router.errors import ApiError
 from router.memory.learned import Learned
-from router.models import details, routes
+from router.models import blas, details, llama_cpp
 from router.models.discovery import Discovery
-from router.models.locate import Located, NoSuchModel, locate
-from router.models.names import Names, Target
-from router.models.plan import LoadPlan
-from router.models.prepared import prepare
-from router.models.sizing import Sizing
+from router.models.locate import Located, NoSuchModel, locate, locate_all, why_unusable
+from router.models.names import Names, Target, kinds_serving, listed_models
+from router.models.sizing import LoadPlan, Sizing
 from router.scheduler.events import Configured, Event, Profile
+from workers.contract import backends
 from workers.contract.kinds import KINDS
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that a configuration needs before it is put in force. With thousands of models it is work for a thread."""
+
+    models: dict[str, Model]
+    names: Names
+    located: dict[str, Located]
+    problems: dict[str, str]  # why a model can't be loaded
+    warnings: list[str]  # of models that load all the same
+    sizing: Sizing
+    profiles: dict[str, Profile]  # of all but `url` models
+
+    def changed_from(self, published: Mapping[str, Profile]) -> dict[str, Profile]:
+        return {name: profile for name, profile in self.profiles.items() if profile != published.get(name)}
+
+
+def prepare(config: Config, learned: Learned, known: Mapping[str, tuple[str, Located]] | None = None) -> Prepared:
+    """Raises ConfigError. A model in `known`, which has its identity and files, isn't read again unless it changed."""
+    blas.openblas()
+    models = listed_models(config)
+    located = {
+        name: files
+        for name, (identity, files) in (known or {}).items()
+        if name in models and models[name].identity == identity
+    }
+    found = locate_all(model for name, model in models.items() if name not in located)
+    fresh = {name: files for name, files in found.items() if isinstance(files, Located)}
+    located |= fresh
+    sizing = Sizing(config, learned, located)
+    sizing.check_pins()
+    problems = {name: problem for name, files in found.items() if (problem := why_unusable(files))}
+    warnings = [f"{name}: {warning}" for name, files in fresh.items() for warning in files.warnings]
+    profiles = {name: sizing.profile(model, located.get(name)) for name, model in models.items() if not model.entry.url}
+    return Prepared(models, Names(config, models.values()), located, problems, warnings, sizing, profiles)
 
 
 class Registry:
@@ -130,9 +166,9 @@ class Registry:
     def check_route(self, name: str, route: str, may_switch: Callable[[], bool]) -> None:
         """Refuse a route that the model's worker wouldn't serve. Where its files tell no kind, the route decides it."""
         files = self.located.get(name)
-        if (kind := routes.kind_for(self.models[name], files, route)) and files:
+        if (kind := _kind_for(self.models[name], files, route)) and files:
             if files.kind and not may_switch():
-                raise routes.wrong_kind(name, files.kind, route)
+                raise _wrong_kind(name, files.kind, route)
             self.located[name] = _as_kind(files, kind)
             self.publish(name)
 
@@ -206,3 +242,29 @@ class Registry:
 
 def _as_kind(files: Located, kind: str) -> Located:
     return dataclasses.replace(files, kind=kind, capabilities=details.capabilities(kind, files.details))
+
+
+def _kind_for(model: Model, files: Located | None, route: str) -> str | None:
+    """The kind that the model must become for this route, or None if it serves it as it is. Raises ApiError."""
+    kind = (files.kind if files else None) or model.entry.kind
+    fitting = kinds_serving(route) if model.builtin or llama_cpp.is_served(model) else []
+    if not model.builtin:
+        hears = kind == "vlm" and "stt" in fitting  # a projector may be for sound
+        if fitting and kind not in fitting and not hears:
+            raise _wrong_kind(model.name, kind, route)
+        return None
+    if not fitting:
+        raise ApiError(404, "unknown_route", f"{model.name!r} is a built-in model, and none of those serves {route}.")
+    if kind in fitting or (kind is None and (files is None or files.damage)):
+        return None  # with no kind, its download or its damage comes first
+    if other := next((each for each in fitting if files and each in files.other_kinds), None):
+        return other
+    raise _wrong_kind(model.name, kind, route)
+
+
+def _wrong_kind(name: str, kind: str | None, route: str) -> ApiError:
+    fitting = kinds_serving(route)
+    serves = f"a model of kind {kind}, which serves {', '.join(KINDS[kind].routes)}" if kind else "of another kind"
+    remedy = f"{route} needs kind {' or '.join(fitting)}: name such a model, or set `kind: {fitting[0]}` on this one"
+    advice = backends.missing_extra(fitting[0])
+    return ApiError(400, "wrong_kind", f"{name!r} is {serves}. {remedy}." + (f" Also, {advice}" if advice else ""))

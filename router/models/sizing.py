@@ -1,11 +1,12 @@
-"""What the scheduler is told about the machine and each model: declared sizes, else learned, else estimated."""
+"""What the scheduler and a worker are told of each model: its declared size, else the learned, else an estimate."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from router import memory
 from router.config import Config, ConfigError, Model
-from router.config.problems import Problem
+from router.config.document import Problem
 from router.config.resolved import digest
 from router.memory.learned import History, Learned
 from router.models import blas
@@ -19,6 +20,17 @@ WEIGHTS_FACTOR = 1.1  # for caches and activations
 RUNTIME_BYTES = {None: 300 * 10**6, "vlm": 700 * 10**6}  # a built-in worker's own, by the extra that it needs
 COMMAND_RUNTIME_BYTES = 100 * 10**6
 GUESSED_LOAD_BYTES_PER_SECOND = 10**9
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """What a worker is to load."""
+
+    model: Model
+    located: Located
+    fingerprint: str
+    float32: bool
+    expected_bytes: int
 
 
 class Sizing:

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from router.models.hub import cached_snapshot
+from router.models.sources.hub import cached_snapshot
 from tests.support.hub import HELD_AT_BYTES, PROCESSOR_FILES, fake_model, whisper_conversion
 from tests.support.models import MINILM
 from tests.support.router import wait_for

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from router.cli.starter import converted
+from router.cli.init import converted
 from router.config import ConfigError
 from router.config.llama_swap import convert
 

@@ -9,7 +9,7 @@ import typer
 import yaml
 from jsonschema import Draft202012Validator
 
-from router.cli import app
+from router.cli import build_app
 from router.config import Sources, load
 from router.config.schema import Entry, Settings, json_schema
 
@@ -54,7 +54,7 @@ def test_every_key_has_a_row_in_the_manual():
 
 def test_every_command_and_flag_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text()
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(build_app()).commands
     flags = {flag for each in commands.values() for param in each.params for flag in param.opts if flag[0] == "-"}
     assert not {flag for flag in flags if flag not in manual}
     assert not {name for name in commands if not re.search(rf"(`|mlx-swap ){name}\b", manual)}

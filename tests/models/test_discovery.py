@@ -11,7 +11,7 @@ from router.config import Config
 from router.config.schema import Settings
 from router.errors import ApiError
 from router.memory.learned import Learned
-from router.models import discover, discovery
+from router.models import discovery
 from router.models.locate import NoSuchModel
 from router.models.registry import Registry
 from tests.support.hub import fake_model, put_in_cache, whisper_conversion, write_files
@@ -138,7 +138,7 @@ async def test_without_discover_a_404_says_how_to_allow_what_is_on_disk(start, h
 
 async def test_a_disk_that_never_answers_holds_up_neither_the_start_nor_other_places(start, home, monkeypatch):
     put_in_cache(home / "hub", "acme/one", fake_model())
-    is_back, scan, tries = threading.Event(), discover.scan, []
+    is_back, scan, tries = threading.Event(), discovery.scan, []
 
     def slow_scan(config, place, earlier):
         if place.folder == home / "away":
@@ -146,7 +146,7 @@ async def test_a_disk_that_never_answers_holds_up_neither_the_start_nor_other_pl
             is_back.wait()
         return scan(config, place, earlier)
 
-    monkeypatch.setattr(discover, "scan", slow_scan)
+    monkeypatch.setattr(discovery, "scan", slow_scan)
     monkeypatch.setattr(discovery, "PATIENCE_SECONDS", 0.05)
     write_files(home / "away/late", fake_model())
     try:
@@ -162,7 +162,7 @@ async def test_a_disk_that_never_answers_holds_up_neither_the_start_nor_other_pl
 async def test_a_name_is_not_refused_while_a_long_first_search_still_finds_models(start, home, monkeypatch):
     for name in "ab":
         write_files(home / "shelf" / name, fake_model())
-    has_found_one, may_go_on, find = threading.Event(), threading.Event(), discover.find
+    has_found_one, may_go_on, find = threading.Event(), threading.Event(), discovery.find
 
     def slow_find(model):
         if model.name == "b":
@@ -174,7 +174,7 @@ async def test_a_name_is_not_refused_while_a_long_first_search_still_finds_model
         await asyncio.to_thread(has_found_one.wait)
         asyncio.get_running_loop().call_soon(may_go_on.set)
 
-    monkeypatch.setattr(discover, "find", slow_find)
+    monkeypatch.setattr(discovery, "find", slow_find)
     monkeypatch.setattr(discovery.Discovery, "refresh", give_up)
     assert (await (await start(discover=["shelf"])).resolve("b")).name == "b"
 
@@ -183,8 +183,8 @@ async def test_a_name_is_not_refused_while_a_long_first_search_still_finds_model
 async def test_a_thousand_folders_are_read_after_the_start_and_only_once(start, home, monkeypatch):
     for number in range(1000):
         write_files(home / f"shelf/m{number}", fake_model())
-    find, reads = discover.find, []
-    monkeypatch.setattr(discover, "find", lambda model: reads.append(model) or find(model))
+    find, reads = discovery.find, []
+    monkeypatch.setattr(discovery, "find", lambda model: reads.append(model) or find(model))
     registry = await start(discover=["shelf"])
     assert not registry.models
     await settle(registry, 1000)

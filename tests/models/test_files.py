@@ -9,9 +9,10 @@ import pytest
 from router.config import Config
 from router.config.schema import Entry, Settings
 from router.memory.learned import Learned
-from router.models import hub, resume
+from router.models import hub_client
 from router.models.locate import Located, Unusable, locate
 from router.models.sizing import Sizing
+from router.models.sources import hub
 from router.models.weights import Weights
 from tests.support.hub import fake_model, safetensors, write_files
 
@@ -109,7 +110,7 @@ def test_abandoned_parts_are_removed_but_not_one_that_is_being_written(find, tmp
     find({f"{blobs}/dead.1.incomplete": 9, f"{blobs}/live.2.incomplete": 9, f"{locks}/live.lock": 0}, url="http://h")
     with (tmp_path / locks / "live.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        resume.remove_parts("acme/one")
+        hub_client.remove_parts("acme/one")
     assert [path.name for path in (tmp_path / blobs).iterdir()] == ["live.2.incomplete"]
 
 
