@@ -21,7 +21,7 @@ from tests.support.tiny_gguf import write_gguf
 @pytest.fixture
 def start(home, monkeypatch):
     """A registry in force. Its `profiles` are what a scheduler would know."""
-    monkeypatch.setattr(discovery, "PATIENCE_SECONDS", 120)  # so that a busy machine isn't taken for a slow disk
+    monkeypatch.setattr(discovery, "SLOW_SEARCH_SECONDS", 120)  # so that a busy machine isn't taken for a slow disk
 
     async def start(registry=None, **settings):
         config = Config(Settings.model_validate({"discover": True} | settings), home / "registry.yaml")
@@ -147,7 +147,7 @@ async def test_a_disk_that_never_answers_holds_up_neither_the_start_nor_other_pl
         return scan(config, place, earlier)
 
     monkeypatch.setattr(discovery, "scan", slow_scan)
-    monkeypatch.setattr(discovery, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(discovery, "SLOW_SEARCH_SECONDS", 0.05)
     write_files(home / "away/late", fake_model())
     try:
         registry = await start(discover=["away"])

@@ -1,6 +1,4 @@
-import importlib
 import json
-import pkgutil
 
 import pytest
 
@@ -114,12 +112,3 @@ def test_without_the_vlm_extra_gemma_runs_as_chat_and_an_embedder_says_what_to_i
     monkeypatch.setitem(backends.EXTRA_MODULES, "vlm", ("not_an_installed_package",))
     assert located(write(tmp_path / "gemma-3", GEMMA)).kind == "chat"
     assert "need the vlm extra" in located(write(tmp_path / "an-embedding", QWEN)).damage
-
-
-@pytest.mark.parametrize(("kind", "module"), [("chat", "mlx_lm.utils"), ("vlm", "mlx_vlm.utils")])
-@pytest.mark.slow
-def test_the_architectures_read_from_a_backends_files_are_those_that_it_imports(kind, module):
-    upstream = importlib.import_module(module)
-    models = importlib.import_module(module.replace("utils", "models"))
-    names = {each.name for each in pkgutil.iter_modules(models.__path__) if not each.name.startswith("_")} - {"base"}
-    assert backends.model_types(kind) >= names | upstream.MODEL_REMAPPING.keys() > set()

@@ -1,11 +1,25 @@
-"""What the installed backends have. They are read as files, because importing one takes seconds and brings MLX."""
+"""What the installed backends support, for a router that never imports them.
 
-import ast
+Their model modules are listed without an import. A table of theirs takes seconds to import, so a short-lived process is
+asked for it once, and the answer is kept for as long as the table's file is unchanged. The answers of the pinned
+versions come with the package, so that a first start asks nothing. To renew those:
+
+    python -m workers.contract.backends > workers/contract/backends.jsonl
+"""
+
+import contextlib
+import hashlib
 import importlib.util
-import re
+import json
+import os
+import subprocess
+import sys
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from workers.contract.installing import install_step
 from workers.contract.kinds import EXTRA_MODULES, KINDS
@@ -18,6 +32,19 @@ _BACKENDS = {
     "tts": ("mlx_audio", "tts"),
     "separation": ("mlx_audio", "sts"),
 }
+_REMAPPINGS = {
+    "chat": "mlx_lm.utils.MODEL_REMAPPING",
+    "vlm": "mlx_vlm.utils.MODEL_REMAPPING",
+    "stt": "mlx_audio.stt.utils.MODEL_REMAPPING",
+    "tts": "mlx_audio.tts.utils.MODEL_REMAPPING",
+}
+_CHAT_BY_CLASS = "mlx_lm.utils.MODEL_ARCHITECTURE_REMAPPING"
+WHISPER_LANGUAGES = "mlx_audio.stt.models.whisper.tokenizer.LANGUAGES"
+TABLES = (*_REMAPPINGS.values(), _CHAT_BY_CLASS, WHISPER_LANGUAGES)
+
+PACKAGED_ANSWERS = Path(__file__).with_suffix(".jsonl")
+_ASK_SECONDS = 120
+_asking = threading.Lock()
 
 
 def architecture(config: dict[str, Any]) -> str | None:
@@ -31,13 +58,24 @@ def model_types(kind: str) -> frozenset[str]:
 
 
 def may_run(kind: str, config: dict[str, Any]) -> bool:
-    """For `chat` and `vlm`. False only where the backend would surely refuse the model."""
-    model_type, mentioned = architecture(config) or "", _mentioned(kind)
-    known = model_types(kind) | mentioned
-    if model_type in known or (kind == "vlm" and model_type.lower() in known):
-        return True
-    classes = config.get("architectures")
-    return isinstance(classes, list) and not mentioned.isdisjoint(map(str, classes))
+    """For `chat` and `vlm`: whether the backend has the architecture."""
+    model_type, classes = architecture(config) or "", config.get("architectures")
+    if kind == "vlm":
+        return model_type.lower() in model_types(kind)
+    named = classes if isinstance(classes, list) else [classes]
+    return model_type in model_types(kind) or any((model_type, str(each)) in ask(_CHAT_BY_CLASS) for each in named)
+
+
+@cache
+def families(kind: str) -> frozenset[str]:
+    """The backend's model modules, such as `whisper`. In mlx-audio each is a package, and the rest is shared code."""
+    paths = source(kind, "models").glob("[A-Za-z]*")
+    return frozenset(path.stem for path in paths if path.is_dir() or package_of(kind) != "mlx-audio") - {"base"}
+
+
+def remapping(kind: str) -> dict[Any, str]:
+    """The family for each type that isn't a family's own name."""
+    return ask(_REMAPPINGS[kind])
 
 
 def package_of(kind: str) -> str:
@@ -62,39 +100,65 @@ def missing_extra(kind: str) -> str | None:
     return f"{kind} models need the {extra} extra. Install it with: {install_step(extra)}"
 
 
-@cache
-def families(kind: str) -> frozenset[str]:
-    """The backend's model modules, such as `whisper`. In mlx-audio each is a folder, and the files are shared code."""
-    paths = source(kind, "models").glob("[A-Za-z]*")
-    return frozenset(path.stem for path in paths if path.is_dir() or package_of(kind) != "mlx-audio") - {"base"}
-
-
-def remapping(kind: str) -> dict[Any, str]:
-    """The family for each type that isn't a family's own name."""
-    return table(kind, "utils.py", "MODEL_REMAPPING")
-
-
-@cache
-def table(kind: str, file: str, name: str) -> dict[Any, str]:
-    found = re.search(rf"^{name} = (\{{.*?^\}})", _text(kind, file), re.MULTILINE | re.DOTALL)
-    if found is None:
-        raise LookupError(f"{package_of(kind)}'s {file} has no {name}. Install the version that mlx-swap requires.")
-    return dict(ast.literal_eval(found[1]))
-
-
 def source(kind: str, path: str) -> Path:
     package, part = _BACKENDS[kind]
-    spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:
-        raise LookupError(f"{package_of(kind)} is not installed. Install mlx-swap again.")
-    return Path(spec.origin).parent / part / path
+    return _folder_of(package) / part / path
+
+
+def ask(table: str) -> dict[Any, str]:
+    """A backend's dictionary, by its dotted name. Raises LookupError. Keep it off the event loop."""
+    with _asking:
+        answer = _answer(table)
+    if isinstance(answer, str):
+        raise LookupError(f"asking for {table} failed ({answer}). Install the version that mlx-swap requires")
+    return answer
 
 
 @cache
-def _mentioned(kind: str) -> frozenset[str]:
-    """The strings in the backend's loader, which has rules of its own for a few models."""
-    return frozenset(re.findall(r'"(\w+)"', _text(kind, "utils.py")))
+def _answer(table: str) -> dict[Any, str] | str:
+    """The table, or why there is none, so that a broken install isn't asked again for each model."""
+    key = _key(table)
+    kept = platformdirs.user_cache_path("mlx-swap") / f"backend-{key}.jsonl"
+    for path in (PACKAGED_ANSWERS, kept):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return _read(path.read_bytes(), key)
+    command = [sys.executable, "-P", "-m", __name__, table]
+    try:
+        printed = subprocess.run(command, capture_output=True, check=True, timeout=_ASK_SECONDS).stdout
+    except subprocess.CalledProcessError as error:
+        return str(error.stderr.decode(errors="replace")).strip().rpartition("\n")[2] or f"status {error.returncode}"
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_ASK_SECONDS} s"
+    with contextlib.suppress(OSError):  # the next start asks again
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        draft = kept.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(printed)
+        draft.replace(kept)
+    return _read(printed, key)
 
 
-def _text(kind: str, file: str) -> str:
-    return source(kind, file).read_text(encoding="utf-8")
+def _read(lines: bytes, key: str) -> dict[Any, str]:
+    items = {answer["key"]: answer["items"] for answer in map(json.loads, lines.splitlines())}[key]
+    return {tuple(name) if isinstance(name, list) else name: value for name, value in items}
+
+
+def _key(table: str) -> str:
+    """By content, since an install from a project's main branch has the version number of its last release."""
+    package, *module, _ = table.split(".")
+    content = _folder_of(package).joinpath(*module).with_suffix(".py").read_bytes()
+    return f"{table}-{hashlib.sha256(content).hexdigest()[:16]}"
+
+
+def _folder_of(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise LookupError(f"{package.replace('_', '-')} is not installed. Install mlx-swap again.")
+    return Path(spec.origin).parent
+
+
+if __name__ == "__main__":
+    for asked in sys.argv[1:] or TABLES:
+        with contextlib.redirect_stdout(sys.stderr):  # an import may print
+            module, _, attribute = asked.rpartition(".")
+            items = list(getattr(importlib.import_module(module), attribute).items())
+        print(json.dumps({"key": _key(asked), "items": items}))

@@ -28,7 +28,7 @@ _TAG = re.compile(r"[a-z]{2,3}(-[A-Za-z]{2,4})?")
 
 def language_names() -> dict[str, str]:
     """Whisper's codes in the order of its tokens, each with the language's name in lower-case English."""
-    return backends.table("stt", "models/whisper/tokenizer.py", "LANGUAGES")
+    return backends.ask(backends.WHISPER_LANGUAGES)
 
 
 def language_code(tag: str) -> str:
