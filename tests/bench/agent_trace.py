@@ -1,0 +1,255 @@
+"""How much of an agent's session is read or written twice, seen from outside a real router.
+
+    python -m tests.bench.agent_trace qwen3_5 --short --kind vlm --dialect messages
+
+It prints each request's counts, and exits non-zero if a target is missed. The counts need no quiet machine.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import math
+import operator
+import os
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.bench import agent_script
+from tests.bench.common import quick_command
+from tests.support import families
+from tests.support.router import CHAT, Router, files_under, wait_for
+
+MOST_READ = 1.1  # times the fewest possible
+MOST_WRITTEN = 1.3  # times what is finally stored
+MOST_READ_AGAIN_TOKENS = 255  # by any one request
+LOGPROB_NOISE = 0.01
+NEAR_TIE = 1e-4
+WATCH_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt_tokens: int
+    cached_tokens: int | None  # None where the server doesn't say
+    text: str
+    logprobs: tuple = ()
+    lead: float = math.inf  # the least by which a token's log probability beat the next best
+
+    def is_like(self, other):
+        pairs = zip(self.logprobs, other.logprobs, strict=True)
+        return self.text == other.text and all(abs(ours - theirs) < LOGPROB_NOISE for ours, theirs in pairs)
+
+
+@dataclass
+class Step:
+    request: agent_script.Request
+    tokens: int
+    fewest_tokens: int  # that must be read: those past the longest start that any earlier prompt shares
+    cold: Answer | None = None
+    answer: Answer | None = None
+    seconds: float = 0.0
+
+    @property
+    def read_tokens(self):
+        return self.answer.prompt_tokens - self.answer.cached_tokens
+
+    def __str__(self):
+        label = self.request.label + (", after a swap" if self.request.after_swap else "")
+        return f"{label}: read {self.read_tokens:,} of {self.tokens:,} tokens, and the fewest is {self.fewest_tokens:,}"
+
+
+@dataclass
+class Trace:
+    steps: list = field(default_factory=list)
+    written_bytes: int = 0
+    stored_bytes: int = 0
+
+    @property
+    def read_tokens(self):
+        return sum(step.read_tokens for step in self.steps)
+
+    @property
+    def fewest_tokens(self):
+        return sum(step.fewest_tokens for step in self.steps)
+
+    def misses(self):
+        for step in self.steps:
+            if step.answer.prompt_tokens != step.tokens:
+                yield f"{step}; but its prompt had {step.answer.prompt_tokens:,} tokens"
+            if step.read_tokens > step.fewest_tokens + MOST_READ_AGAIN_TOKENS:
+                yield str(step)
+            if step.cold and not (step.cold.text and step.answer.is_like(step.cold)):
+                yield f"{step}; it gave {step.answer}, and a cold run {step.cold}"
+            if step.cold and step.cold.lead < NEAR_TIE:
+                yield f"{step}; a near tie makes its text no evidence"
+        if self.read_tokens > MOST_READ * self.fewest_tokens:
+            yield f"read {self.read_tokens:,} tokens in all, and the fewest is {self.fewest_tokens:,}"
+        if not self.stored_bytes or self.written_bytes > MOST_WRITTEN * self.stored_bytes:
+            yield f"wrote {self.written_bytes:,} bytes, and {self.stored_bytes:,} are stored"
+
+    def __str__(self):
+        read, written = self.read_tokens / self.fewest_tokens, self.written_bytes / max(1, self.stored_bytes)
+        compared = [step.answer.is_like(step.cold) for step in self.steps if step.cold]
+        return (
+            f"{len(self.steps)} requests of up to {max(step.tokens for step in self.steps):,} tokens. "
+            f"Read {self.read_tokens:,} for the fewest {self.fewest_tokens:,} ({read:.3f} times). "
+            f"Wrote {self.written_bytes:,} bytes for {self.stored_bytes:,} stored ({written:.2f} times), "
+            f"which is {self.stored_bytes / self.fewest_tokens:,.0f} for each new token. "
+            f"{sum(compared)} of {len(compared)} answers are a cold run's."
+        )
+
+
+def _post(client, path, body):
+    response = client.post(path, json=body, timeout=1800)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def ask_chat(client, model, request, **fields):
+    answer = _post(client, CHAT, {"model": model, **agent_script.as_chat(request), **fields})
+    (choice,), usage = answer["choices"], answer["usage"]
+    tokens = (choice.get("logprobs") or {}).get("content") or []
+    # The tokens come first, since what a random gpt-oss writes stands in a header, which is no part of the text.
+    text = "".join(each["token"] for each in tokens) or choice["message"].get("content")
+    cached = usage.get("prompt_tokens_details", {}).get("cached_tokens")
+    lead = min((each["logprob"] - each["top_logprobs"][1]["logprob"] for each in tokens), default=math.inf)
+    return Answer(usage["prompt_tokens"], cached, text, tuple(each["logprob"] for each in tokens), lead)
+
+
+def _ask_responses(client, model, request):
+    answer = _post(client, "/v1/responses", {"model": model, **agent_script.as_responses(request)})
+    text = "".join(part["text"] for item in answer["output"] for part in item.get("content") or item["summary"])
+    return Answer(answer["usage"]["input_tokens"], answer["usage"]["input_tokens_details"]["cached_tokens"], text)
+
+
+def _ask_messages(client, model, request):
+    answer = _post(client, "/v1/messages", {"model": model, **agent_script.as_messages(request)})
+    text = "".join(block.get("thinking") or block.get("text", "") for block in answer["content"])
+    cached = answer["usage"]["cache_read_input_tokens"]
+    return Answer(answer["usage"]["input_tokens"] + cached, cached, text)
+
+
+def ask(router, dialect, model, request):
+    if dialect == "chat":
+        return ask_chat(router.client, model, request, logprobs=True, top_logprobs=2)
+    if dialect != "ollama":
+        return {"responses": _ask_responses, "messages": _ask_messages}[dialect](router.client, model, request)
+    # Ollama's answers have no field for what was cached, so that comes from the router's counters.
+    before = {name: router.metric(f"{name}_tokens_total") for name in ("prompt", "cached")}
+    answer = _post(router.client, "/api/chat", {"model": model, **agent_script.as_ollama(request)})
+    wait_for(lambda: router.metric("prompt_tokens_total") > before["prompt"])
+    cached = round(router.metric("cached_tokens_total") - before["cached"])
+    text = answer["message"].get("thinking", "") + answer["message"]["content"]
+    return Answer(answer["prompt_eval_count"], cached, text)
+
+
+def _shared_length(one, other):
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def plan(client, model, requests):
+    """The steps, with the fewest tokens that each must read. An answer needs the last one read in any case."""
+    steps, earlier = [], [[]]
+    for request in requests:
+        tokens = _post(client, "/tokenize", {"model": model, **agent_script.as_chat(request)})["tokens"]
+        shared = max(_shared_length(tokens, each) for each in earlier)
+        steps.append(Step(request, len(tokens), max(1, len(tokens) - shared)))
+        earlier.append(tokens)
+    return steps
+
+
+def play(steps, ask_one, swap):
+    for step in steps:
+        if step.request.after_swap:
+            swap()
+        began = time.perf_counter()
+        step.answer = ask_one(step.request)
+        step.seconds = time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def keeping_every_file(store, kept):
+    """Links each file that appears in `store` into `kept`, where it outlasts being deleted or replaced."""
+    kept.mkdir()
+    done, seen = threading.Event(), set()
+
+    def look():
+        for path in files_under(store, "*"):
+            with contextlib.suppress(FileNotFoundError):
+                if (inode := path.stat().st_ino) not in seen:
+                    os.link(path, kept / str(inode))
+                    seen.add(inode)
+
+    def watch():
+        while not done.wait(WATCH_SECONDS):
+            look()
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        look()
+
+
+def _bytes_under(folder):
+    return sum(path.stat().st_size for path in files_under(folder, "*"))
+
+
+def run(router, model, requests, kind="chat", dialect="chat", cold_every=6, options=None):
+    """A cold run answers every request that follows a swap, the last, and one in `cold_every` of the rest."""
+    store, kept = router.folder / "store", router.folder / "written"
+    # On matrices this small, a second thread only spins.
+    entry = {"model": str(model), "kind": kind, "options": options or {}, "env": {"OPENBLAS_NUM_THREADS": "1"}}
+    models = {
+        "agent": entry,
+        "cold": entry | {"options": entry["options"] | {"prompt_cache_bytes": 0}},
+        "other": {"command": quick_command("other")},
+    }
+    router.start(max_resident_models=1, spare_workers=0, prompt_store_dir=str(store), models=models)
+    trace = Trace(plan(router.client, "cold", requests))
+    for index, step in enumerate(trace.steps, 1):
+        if cold_every and (step.request.after_swap or index % cold_every == 0 or index == len(trace.steps)):
+            step.cold = ask(router, dialect, "cold", step.request)
+            assert step.cold.cached_tokens == 0
+
+    def swap():
+        router.ask("other").raise_for_status()
+        assert router.model("agent")["state"] == "unloaded"
+
+    with keeping_every_file(store, kept):
+        play(trace.steps, lambda request: ask(router, dialect, "agent", request), swap)
+        swap()
+    trace.written_bytes, trace.stored_bytes = _bytes_under(kept), _bytes_under(store)
+    return trace
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("family", choices=families.FAMILIES)
+    parser.add_argument("--short", action="store_true", help="about 3,500 tokens, not 32,000")
+    parser.add_argument("--kind", choices=("chat", "vlm"), default="chat")
+    parser.add_argument("--dialect", choices=("chat", "responses", "messages", "ollama"), default="chat")
+    parser.add_argument("--options", type=json.loads, help="the model's options, as JSON")
+    parser.add_argument("--keep", type=Path, help="a new folder to leave the model, the log and the requests in")
+    given = parser.parse_args()
+    requests = list(agent_script.session(agent_script.SHORT if given.short else agent_script.LONG))
+    with tempfile.TemporaryDirectory() as folder, Router((given.keep or Path(folder)).absolute()) as router:
+        model = families.build(router.folder / given.family, given.family)
+        bodies = {each.label: agent_script.as_chat(each) for each in requests}
+        (router.folder / "requests.json").write_text(json.dumps(bodies))
+        trace = run(router, model, requests, given.kind, given.dialect, 6 if given.short else 20, given.options)
+    misses = [f"MISSED: {each}" for each in trace.misses()]
+    print(*(f"{step} ({step.seconds:.1f} s)" for step in trace.steps), *misses, trace, sep="\n")
+    sys.exit(bool(misses))
+
+
+if __name__ == "__main__":
+    main()
