@@ -1,14 +1,11 @@
 """A worker's side of the budget, with the test in the router's place."""
 
-import asyncio
 import queue
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 from workers.runtime.allowance import Abandoned, Allowance, HandedBack, NeverFits, Verdict
-from workers.vectors.steps import Steps
 
 MB = 10**6
 
@@ -67,17 +64,6 @@ def test_giving_back_lowers_the_charge_at_once():
     link = Link(500 * MB)
     link.memory.give_back(200 * MB)
     assert link.memory.charge_bytes == link.next()["bytes"] == 200 * MB
-
-
-async def test_steps_that_are_queued_behind_one_that_waits_for_memory_count_as_waiting():
-    link = Link()
-    steps = Steps(SimpleNamespace(memory=link.memory, on_stop=lambda _: None, progress=lambda: None))
-    steps.load(lambda: None)
-    running = asyncio.gather(*(steps.run(lambda _: link.work(50 * MB), rank=0) for _ in range(3)))
-    while (want := await asyncio.to_thread(link.next))["waiting"] < 3:
-        pass
-    link.answer(want, 150 * MB)
-    assert (want["waiting"], await running) == (3, [100 * MB] * 3)
 
 
 def test_work_starts_only_once_the_charge_covers_it():

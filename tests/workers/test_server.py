@@ -1,9 +1,12 @@
 import asyncio
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
+from pydantic import ValidationError
 
+from workers.contract.kinds import KINDS, REQUEST_FIELDS
 from workers.contract.protocol import HANDED_BACK_HEADER, MODEL_HEADER, PRIORITY_HEADER, LoadSpec
 from workers.runtime import server
 from workers.runtime.allowance import HandedBack, NeverFits
@@ -15,8 +18,10 @@ from workers.runtime.server import EVENT_STREAM, NDJSON, Streamed
 
 @pytest.fixture
 def client_for(aiohttp_raw_server, aiohttp_client):
+    host = SimpleNamespace(memory=None, post=lambda action: None)
+
     async def connect(handler):
-        respond = partial(server.respond, {"POST /only": handler}, LoadSpec("own", "tts", "", ""))
+        respond = partial(server.respond, {"POST /only": handler}, LoadSpec("own", "tts", "", ""), host)
         return await aiohttp_client(await aiohttp_raw_server(respond))
 
     return connect
@@ -106,3 +111,34 @@ def test_json_keeps_its_types_while_a_form_may_spell_them_out():
     assert Strict.read({"count": None}).count == 1
     with pytest.raises(WorkerError, match="`count`"):
         Strict.read({"count": "2"})
+
+
+def test_only_the_first_wrong_item_of_a_list_is_looked_at():
+    class Inner(JsonFields):
+        words: list[str] | None = None
+
+    class Outer(JsonFields):
+        inner: list[Inner]
+        biases: dict[str, int]
+
+    with pytest.raises(ValidationError) as caught:
+        Outer.model_validate({"inner": [{"words": [1] * 100}] * 100, "biases": dict.fromkeys("abc", "x")})
+    assert [problem["loc"] for problem in caught.value.errors()] == [("inner", 0, "words", 0), ("biases", "a")]
+
+
+def test_the_contract_lists_the_fields_that_the_audio_and_vector_routes_read():
+    from workers.audio import separation
+    from workers.audio.stt import captions, realtime, transcriptions
+    from workers.audio.tts import speech
+    from workers.vectors import api
+
+    routes = {
+        "stt": [transcriptions.TranscriptionFields, captions.CaptionFields, realtime.SessionQuery],
+        "tts": [speech.SpeechFields],
+        "separation": [separation.SeparationFields],
+        "embedding": [api.EmbeddingRequest],
+        "rerank": [api.RerankRequest],
+    }
+    for kind, schemas in routes.items():
+        assert {name for schema in schemas for name in schema.model_fields} == REQUEST_FIELDS[kind] - {"file"}
+    assert REQUEST_FIELDS.keys() == KINDS.keys()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.workers.audio.clients import RATE, clip_pcm, transcoded, wav
-from workers import containers, sound
+from workers.media import containers, sound
 from workers.runtime.errors import WorkerError
 
 SPEECH = np.frombuffer(clip_pcm(), "<i2")

@@ -12,8 +12,8 @@ from typing import IO
 
 import numpy as np
 
-from workers import sound
-from workers.sound import Samples
+from workers.media import sound
+from workers.media.sound import Samples
 
 # A cut falls in the quietest fifth of a second within this time of a piece's limit.
 CUT_SEARCH_SECONDS = 5

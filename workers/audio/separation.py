@@ -10,17 +10,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from workers import sound
 from workers.audio import upstream
-from workers.audio.fields import Text
+from workers.audio.forms import Text
 from workers.audio.recordings import Recording
-from workers.audio.room import Cost
-from workers.audio.runner import Runner
+from workers.audio.runner import Cost, Runner
 from workers.contract.protocol import LoadSpec
+from workers.media import sound
+from workers.media.sound import Samples
 from workers.runtime.fields import FormFields
 from workers.runtime.host import Host
-from workers.runtime.server import Streamed, WorkerRequest
-from workers.sound import Samples
+from workers.runtime.server import Streamed, WorkerRequest, listen
 
 # Both tracks go back inside one JSON body, which at this length is about 460 MB.
 MAX_AUDIO_SECONDS = 1800
@@ -45,7 +44,8 @@ def warm(architecture: str | None) -> Iterator[None]:
 
 def serve(spec: LoadSpec, host: Host) -> None:
     runner = Runner(spec, host)
-    runner.serve({"POST /v1/audio/separations": Separator(_load(spec), runner).handle})
+    separator = runner.tasks.load(lambda: Separator(_load(spec), runner))
+    listen({"POST /v1/audio/separations": separator.handle}, spec, host)
 
 
 def _load(spec: LoadSpec) -> Any:
@@ -86,7 +86,7 @@ class Separator:
         max_seconds = runner.own_options.max_audio_seconds or MAX_AUDIO_SECONDS
         fields, recording = await runner.read_upload(request, SeparationFields, rate, max_seconds)
         paths = [runner.scratch_wav(request) for _ in TRACKS]
-        await runner.inference.call(partial(self._write, recording, fields, paths), request.rank)
+        await runner.tasks.call(partial(self._write, recording, fields, paths), request.rank)
         return Streamed(_json_body(paths, rate), "application/json")
 
     def _write(self, recording: Recording, fields: SeparationFields, paths: list[Path]) -> None:
@@ -102,13 +102,13 @@ class Separator:
 
     def _separate(self, recording: Recording, fields: SeparationFields) -> Iterator[Samples]:
         """Stretches that follow one another, with a row for each track. Each piece fades into the next."""
-        room, rate = self._runner.room, recording.rate
+        runner, rate = self._runner, recording.rate
         start, tail = 0, np.zeros((len(TRACKS), 0), np.float32)
         while True:
             wanted = min(self._piece_seconds, (recording.length - start) / rate)
             # A piece must reach past the tail of the one before.
-            seconds = room.next_piece(self._cost, wanted, max(LEAST_PIECE_SECONDS, 2 * tail.shape[1] / rate))
-            with room.measured(self._cost, seconds):
+            seconds = runner.next_piece(self._cost, wanted, max(LEAST_PIECE_SECONDS, 2 * tail.shape[1] / rate))
+            with runner.measuring(self._cost, seconds):
                 tracks = self._separate_piece(recording.read(start, round(seconds * rate)), fields)
             fade = (1 - np.cos(np.linspace(0, np.pi, tail.shape[1]))) / 2
             tracks[:, : len(fade)] = tracks[:, : len(fade)] * fade + tail * (1 - fade)

@@ -15,10 +15,10 @@ import numpy as np
 
 from workers.contract import speech
 from workers.contract.protocol import LoadSpec
+from workers.media.sound import Samples
 from workers.runtime.errors import WorkerError
 from workers.runtime.folders import plain_folder
 from workers.runtime.precision import widen
-from workers.sound import Samples
 from workers.text.huggingface import govern_remote_code
 
 # In steps, the deepest first, because a load can only cut in between two of them.

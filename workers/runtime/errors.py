@@ -41,7 +41,16 @@ def unsupported(what: str, advice: str = "Leave it out.") -> WorkerError:
 
 
 def explain(error: BaseException) -> WorkerError:
-    """What to tell the client about `error`. An unexpected one is also logged."""
+    """What to tell the client about `error`. An unexpected one is also logged.
+
+    The result has no traceback and no cause, whose frames would keep the request and the model's arrays alive.
+    """
+    failure = _as_worker_error(error).with_traceback(None)
+    failure.__cause__ = failure.__context__ = None
+    return failure
+
+
+def _as_worker_error(error: BaseException) -> WorkerError:
     if isinstance(error, WorkerError):
         return error
     if isinstance(error, Forbidden):

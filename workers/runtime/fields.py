@@ -3,9 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 
-from workers.runtime.errors import WorkerError
+from workers.runtime.errors import WorkerError, unsupported
+
+ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
+# For each field that a route refuses: the values that ask for nothing, and what to do instead.
+Refusals = Mapping[str, tuple[tuple[object, ...], str]]
+ANOTHER_MODEL: Refusals = dict.fromkeys(("adapters", "adapter_path", "draft_model"), (("",), ONE_MODEL))
+
+
+def refuse_unsupported(body: Mapping[str, Any], refusals: Refusals) -> None:
+    for name, (harmless, advice) in refusals.items():
+        if body.get(name) is not None and body[name] not in harmless:
+            raise unsupported(f"this value of `{name}`" if harmless else f"`{name}`", advice)
 
 
 def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,6 +33,12 @@ class JsonFields(BaseModel):
 
     # A schema is built on its first use, so that a worker's start pays only for the routes that it serves.
     model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_problem(handler.resolve_ref_schema(schema))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -49,6 +67,16 @@ class FormFields(JsonFields):
     @classmethod
     def is_absent(cls, value: object) -> bool:
         return value is None or value == ""
+
+
+def _stop_at_first_problem(schema: object) -> None:
+    """pydantic would make a record of each wrong item of a list, at many times the item's size."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "tuple", "dict"):
+            schema["fail_fast"] = True
+        schema = [value for key, value in schema.items() if key not in ("default", "metadata")]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _stop_at_first_problem(part)
 
 
 def invalid(error: ValidationError) -> WorkerError:

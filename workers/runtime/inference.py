@@ -4,6 +4,7 @@ The thread takes turns between actions that other threads post and steps of its 
 neither, and if anything escapes from one of them, the worker fails and the router replaces it.
 """
 
+import gc
 import queue
 import threading
 import traceback
@@ -95,6 +96,7 @@ class InferenceThread:
             if step():
                 self.run_posted()
             elif not self.run_posted(rest_after_seconds):
+                gc.collect()  # it is quick, since all that the load made is frozen
                 rest()
                 limits.wire_charge()
                 self.run_posted(None)

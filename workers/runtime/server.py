@@ -3,10 +3,8 @@
 import asyncio
 import gc
 import shutil
-import threading
-import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
@@ -19,7 +17,7 @@ from workers.contract.protocol import KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER,
 from workers.runtime.errors import WorkerError, explain
 from workers.runtime.fields import without_nulls
 from workers.runtime.host import Host
-from workers.runtime.payloads import event, json_response, line, parse_object
+from workers.runtime.payloads import SMALL_BYTES, Body, event, json_response, line
 
 # The router drops the connections that it no longer wants. One closed from this end could fail a request.
 KEEPALIVE_SECONDS = 365 * 24 * 3600
@@ -36,6 +34,8 @@ class WorkerRequest:
     model: str  # the name to answer with
     priority: str  # one of PRIORITIES
     cleanup: ExitStack  # closed once the answer has been sent, or the client has left
+    spec: LoadSpec
+    host: Host
 
     @property
     def rank(self) -> int:
@@ -48,8 +48,21 @@ class WorkerRequest:
         return self.http.headers.get(KEY_HEADER, "")
 
     async def json(self) -> dict[str, Any]:
-        """The body, without the fields that are null. The router has limited its size."""
-        return without_nulls(parse_object(await self.http.content.read()))
+        """The body, without the fields that are null. A large one waits until the charge covers it."""
+        with closing(Body(media.scratch_folder(self.spec))) as body:
+            async for data in self.http.content.iter_any():
+                body.add(data)
+            return without_nulls(await body.parse(self.host.memory))
+
+    async def parse(self, message: bytes) -> dict[str, Any]:
+        """The same for a message on a WebSocket, where null may have a meaning."""
+        with closing(Body(media.scratch_folder(self.spec))) as body:
+            body.add(message)
+            try:
+                return await body.parse(self.host.memory)
+            finally:
+                if body.parsing_bytes > SMALL_BYTES:
+                    _clear_up(self.host, len(message))
 
 
 @dataclass(frozen=True)
@@ -74,7 +87,7 @@ def listen(routes: Routes, spec: LoadSpec, host: Host) -> None:
 
     async def run() -> None:
         server = web.Server(
-            lambda http: respond(routes, spec, http),
+            lambda http: respond(routes, spec, host, http),
             handler_cancellation=True,
             access_log=None,
             keepalive_timeout=KEEPALIVE_SECONDS,
@@ -89,25 +102,15 @@ def listen(routes: Routes, spec: LoadSpec, host: Host) -> None:
     uvloop.run(run())
 
 
-def listen_in_background(routes: Routes, spec: LoadSpec, host: Host) -> None:
-    """The same on a new thread, for a worker whose inference must stay on the thread that loaded the model."""
-
-    def listen_or_fail() -> None:
-        try:
-            listen(routes, spec, host)
-        except BaseException as error:
-            traceback.print_exc()
-            host.fail(f"{type(error).__name__}: {error}")
-
-    threading.Thread(target=listen_or_fail, name="http", daemon=True).start()
-
-
-async def respond(routes: Routes, spec: LoadSpec, http: web.BaseRequest) -> web.StreamResponse:
+async def respond(routes: Routes, spec: LoadSpec, host: Host, http: web.BaseRequest) -> web.StreamResponse:
     model = unquote(http.headers.get(MODEL_HEADER, "")) or spec.name
     priority = http.headers.get(PRIORITY_HEADER, "")
+    priority = priority if priority in PRIORITIES else "normal"
+    if task := asyncio.current_task():  # it ends when the answer has been sent
+        task.add_done_callback(lambda _: _clear_up(host, http.content.total_bytes))
     try:
         with ExitStack() as cleanup:
-            request = WorkerRequest(http, model, priority if priority in PRIORITIES else "normal", cleanup)
+            request = WorkerRequest(http, model, priority, cleanup, spec, host)
             answer = await _handler(routes, spec, http)(request)
             if isinstance(answer, Streamed):
                 async with aclosing(answer.chunks):
@@ -120,6 +123,15 @@ async def respond(routes: Routes, spec: LoadSpec, http: web.BaseRequest) -> web.
     response = json_response(failure.body(), failure.status)
     response.headers.update(failure.headers)
     return response
+
+
+def _clear_up(host: Host, received_bytes: int) -> None:
+    """Have the worker rest, even if its model never heard of this request.
+
+    A failed request is often left in a cycle of frames and futures. Python collects by the number of objects and not
+    their size, and a busy worker may not rest for long, so a large one is collected now.
+    """
+    host.post(gc.collect if received_bytes > SMALL_BYTES // 4 else lambda: None)
 
 
 def _handler(routes: Routes, spec: LoadSpec, http: web.BaseRequest) -> Handler:

@@ -2,30 +2,32 @@
 
 import asyncio
 import base64
-from collections.abc import AsyncGenerator, Callable, Sequence
+import itertools
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from aiohttp import web
 from pydantic import Field
 
 from workers import media
 from workers.contract.options import Positive, VectorOptions
 from workers.contract.protocol import LoadSpec
 from workers.runtime.errors import WorkerError, unsupported
-from workers.runtime.fields import JsonFields
+from workers.runtime.estimates import Correction
+from workers.runtime.fields import ANOTHER_MODEL, JsonFields, Refusals, refuse_unsupported
 from workers.runtime.host import Host
 from workers.runtime.payloads import to_json
 from workers.runtime.server import Answer, Routes, Streamed, WorkerRequest
-from workers.text.chat import attachments
-from workers.text.chat.request import ANOTHER_MODEL, Refusals, refuse_unsupported
-from workers.vectors.models import Embedder, Item, Reranker
-from workers.vectors.steps import Batches, Cancelled, Steps
+from workers.runtime.tasks import Tasks
+from workers.vectors.models import Embedder, Item, Reranker, input_bytes
 
 MAX_INPUTS = 2048
-VECTORS_PER_CHUNK = 32
+MOST_OVERTAKEN_SECONDS = 2.0
+CHUNK_BYTES = 2**18
 # How many tokens an image or a video is taken to become, for the estimate of its step.
 MEDIA_TOKENS = 1024
 PROCESSOR_BYTES_PER_PIXEL = 16
@@ -66,9 +68,9 @@ class VectorApi:
         self._spec = spec
         options = VectorOptions.read(spec.options, spec.kind)
         self._batch_size = options.batch_size
-        self._steps = Steps(host)
-        self._model = self._steps.load(lambda: (Embedder if spec.kind == "embedding" else Reranker)(spec, options))
-        self._batches = Batches(self._model.config, host)
+        self._tasks = Tasks(host, MOST_OVERTAKEN_SECONDS)
+        self._model = self._tasks.load(lambda: (Embedder if spec.kind == "embedding" else Reranker)(spec, options))
+        self._correction = Correction(margin=1.2)
         self.routes: Routes
         if isinstance(self._model, Embedder):
             self.routes = {"POST /v1/embeddings": partial(self._embed, self._model)}
@@ -93,11 +95,8 @@ class VectorApi:
             return [_resized(vector, fields.dimensions) for vector in vectors], tokens
 
         vectors, usage = await self._in_batches(work, Item(), items, lengths, request)
-        request.cleanup.callback(self._steps.rest_soon)
         head = {"object": "list", "model": request.model, "usage": usage}
-        if len(vectors) <= VECTORS_PER_CHUNK:
-            return head | {"data": _listed(vectors, 0, fields.encoding_format)}
-        return Streamed(_in_chunks(head, vectors, fields.encoding_format), "application/json")
+        return _listing(head, "data", _listed(vectors, fields.encoding_format))
 
     async def _rerank(self, model: Reranker, request: WorkerRequest) -> Answer:
         body = await request.json()
@@ -118,17 +117,17 @@ class VectorApi:
                 document = fields.documents[index]
                 result["document"] = {"text": document} if isinstance(document, str) else document
             results.append(result)
-        return {"results": results, "model": request.model, "usage": usage}
+        return _listing({"model": request.model, "usage": usage}, "results", results)
 
     async def _shortened(self, items: list[Item], request: WorkerRequest) -> tuple[list[Item], list[int]]:
         """The items with no more text than is needed, and their counts of tokens."""
 
-        def shorten(batch: list[Item], _: Cancelled) -> list[tuple[str, int]]:
+        def shorten(batch: list[Item]) -> list[tuple[str, int]]:
             return [self._model.shortened(item.text) if item.text or not item.has_media else ("", 0) for item in batch]
 
         found: list[tuple[str, int]] = []
         for start in range(0, len(items), self._batch_size):
-            found += await self._steps.run(partial(shorten, items[start : start + self._batch_size]), request.rank)
+            found += await self._tasks.call(partial(shorten, items[start : start + self._batch_size]), request.rank)
         return [replace(item, text=text) for item, (text, _) in zip(items, found, strict=True)], [n for _, n in found]
 
     async def _in_batches(
@@ -143,12 +142,11 @@ class VectorApi:
             if query.has_media or items[waiting[0]].has_media:
                 with ExitStack() as files:
                     pair = [await asyncio.to_thread(self._opened, each, files) for each in (query, items[waiting[0]])]
-                    found, tokens = await self._steps.run(partial(self._with_media, work, pair), request.rank)
+                    found, tokens = await self._tasks.call(partial(self._with_media, work, pair), request.rank)
             else:
                 batch = [items[at] for at in waiting[: self._batch_size]]
-                sizes = [lengths[at] for at in waiting[: self._batch_size]]
-                step = partial(self._batches.run, sizes, partial(_first, work, query, batch))
-                found, tokens = await self._steps.run(step, request.rank)
+                step = partial(self._with_texts, work, query, batch, lengths[waiting[0]])
+                found, tokens = await self._tasks.call(step, request.rank)
             results.update(zip(waiting, found, strict=False))
             waiting, total = waiting[len(found) :], total + tokens
         return [results[at] for at in range(len(items))], {"prompt_tokens": total, "total_tokens": total}
@@ -161,20 +159,26 @@ class VectorApi:
             item = replace(item, video=media.video(item.video, self._spec, folder))
         return item
 
-    def _with_media(self, work: Work, pair: list[Item], cancelled: Cancelled) -> tuple[list[Any], int]:
-        def decode_and_work(_: int) -> tuple[list[Any], int]:
-            query, item = (replace(each, image=each.image and media.decode_image(each.image)) for each in pair)
-            return work(query, [item])
+    def _with_texts(self, work: Work, query: Item, batch: list[Item], tokens: int) -> tuple[list[Any], int]:
+        """For as many of the batch as there is room for, at least one. Each is padded to `tokens`."""
+        each_bytes, correction = input_bytes(self._model.shape, tokens), self._correction
+        lowest_bytes = correction.lowest(each_bytes)
+        count = int(
+            self._tasks.fit(lambda size: correction.corrected(int(size) * each_bytes), len(batch), 1, lowest_bytes)
+        )
+        with correction.measuring(count * each_bytes):
+            return work(query, batch[:count])
 
+    def _with_media(self, work: Work, pair: list[Item]) -> tuple[list[Any], int]:
         pictures = [each.image for each in pair if each.image]
-        extra_bytes = attachments.decoding_bytes(pictures)
-        extra_bytes += sum(picture.width * picture.height for picture in pictures) * PROCESSOR_BYTES_PER_PIXEL
-        extra_bytes += sum(attachments.VIDEO_BYTES for each in pair if each.video)
-        return self._batches.run([MEDIA_TOKENS], decode_and_work, cancelled, extra_bytes)
-
-
-def _first(work: Work, query: Item, batch: list[Item], count: int) -> tuple[list[Any], int]:
-    return work(query, batch[:count])
+        size_bytes = self._correction.corrected(input_bytes(self._model.shape, MEDIA_TOKENS)) + media.decoding_bytes(
+            pictures
+        )
+        size_bytes += sum(picture.width * picture.height for picture in pictures) * PROCESSOR_BYTES_PER_PIXEL
+        size_bytes += sum(media.VIDEO_BYTES for each in pair if each.video)
+        self._tasks.fit(lambda _: size_bytes, 1, 1, size_bytes)
+        query, item = (replace(each, image=each.image and media.decode_image(each.image)) for each in pair)
+        return work(query, [item])
 
 
 def _url(given: dict[str, Any], *names: str) -> object:
@@ -184,7 +188,7 @@ def _url(given: dict[str, Any], *names: str) -> object:
 
 def _input(given: Given) -> Item:
     if isinstance(given, str):
-        return Item(image=given) if given.startswith("data:image/") else Item(given)
+        return Item(image=given) if media.is_image_data_url(given) else Item(given)
     if (image := _url(given, "image_url", "image", "url")) is None:
         raise WorkerError("Give `input` as strings, or as image objects with a URL.")
     return Item(image=image)
@@ -211,16 +215,29 @@ def _resized(vector: Any, dimensions: int | None) -> Any:
     return start / np.maximum(np.linalg.norm(start, axis=-1, keepdims=True), np.float32(1e-12))
 
 
-def _listed(vectors: list[Any], start: int, encoding: str) -> list[dict[str, Any]]:
-    chunk = vectors[start : start + VECTORS_PER_CHUNK]
-    if encoding == "base64":
-        chunk = [base64.b64encode(vector.tobytes()).decode() for vector in chunk]
-    return [{"object": "embedding", "index": at, "embedding": each} for at, each in enumerate(chunk, start)]
+def _listed(vectors: list[Any], encoding: str) -> Iterator[dict[str, Any]]:
+    for index, vector in enumerate(vectors):
+        embedding = base64.b64encode(vector.tobytes()).decode() if encoding == "base64" else vector
+        yield {"object": "embedding", "index": index, "embedding": embedding}
 
 
-async def _in_chunks(head: dict[str, Any], vectors: list[Any], encoding: str) -> AsyncGenerator[bytes, None]:
-    """As JSON, vectors take five times their size, so a large answer is never in memory whole."""
-    yield to_json(head).removesuffix(b"}") + b',"data":['
-    for start in range(0, len(vectors), VECTORS_PER_CHUNK):
-        yield b"," * (start > 0) + to_json(_listed(vectors, start, encoding))[1:-1]
-    yield b"]}"
+def _listing(head: dict[str, Any], name: str, items: Iterable[dict[str, Any]]) -> Answer:
+    """As JSON, vectors take five times their size. So a large answer is made as the client reads it."""
+
+    def chunks() -> Iterator[bytes]:
+        chunk = bytearray(to_json(head | {name: []}).removesuffix(b"]}"))
+        for index, item in enumerate(items):
+            if len(chunk) >= CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+            chunk += b"," * (index > 0) + to_json(item)
+        yield bytes(chunk + b"]}")
+
+    async def stream(*start: bytes) -> AsyncGenerator[bytes, None]:
+        for chunk in itertools.chain(start, rest):
+            yield chunk
+
+    first = next(rest := chunks())
+    if second := next(rest, None):
+        return Streamed(stream(first, second), "application/json")
+    return web.Response(body=first, content_type="application/json")

@@ -13,6 +13,7 @@ from workers.contract.options import VectorOptions
 from workers.contract.protocol import LoadSpec
 from workers.runtime import folders
 from workers.runtime.errors import WorkerError, unsupported
+from workers.runtime.estimates import Shape
 from workers.runtime.precision import widen
 from workers.text import checkpoint
 from workers.text.huggingface import govern_remote_code
@@ -38,6 +39,11 @@ class Item:
         return self.image is not None or self.video is not None
 
 
+def input_bytes(shape: Shape, tokens: int) -> float:
+    """What one input of a batch takes, in float32. Even where attention is fused, a mask has each pair of tokens."""
+    return 4 * (1.5 * shape.numbers(tokens, tokens) + 3 * tokens**2)
+
+
 class VectorModel:
     """What the two kinds share."""
 
@@ -47,6 +53,7 @@ class VectorModel:
         if reason := vectors.why_not(spec.kind, self.folder, self._file_config):
             raise ValueError(reason)
         self.config = checkpoint.text_config(spec.path)
+        self.shape = Shape.of(self.config)
         self._architecture = vectors.architecture(self._file_config)
         refusals = govern_remote_code(spec.trust_remote_code, self.config)
         try:

@@ -15,8 +15,7 @@ from tests.support.models import WHISPER, snapshot
 from tests.workers.audio import checkpoints
 from tests.workers.audio.clients import RATE, clip_pcm, error_of, serving, silence, wav
 from workers.audio.tts.kokoro import Kokoro
-from workers.audio.tts.sesame import Sesame
-from workers.audio.tts.speaker import Script, Speaker
+from workers.audio.tts.speaker import Script, Sesame, Speaker
 from workers.contract.speech import Processor, SpeechOptions
 from workers.runtime.errors import WorkerError
 
@@ -90,9 +89,9 @@ def test_orpheus_clones_only_with_the_words_of_the_reference(orpheus):
 
 def in_process(speaker, model, folder):
     """For models whose codecs have one size only, which is too large to generate."""
-    room = SimpleNamespace(next_piece=lambda cost, wanted, least: wanted, measured=lambda *_: nullcontext())
+    pieces = {"next_piece": lambda cost, wanted, least: wanted, "measuring": lambda *_: nullcontext()}
     spec = SimpleNamespace(path=folder)
-    return speaker(model, SimpleNamespace(room=room, spec=spec, model_options={}, own_options=SpeechOptions()))
+    return speaker(model, SimpleNamespace(**pieces, spec=spec, model_options={}, own_options=SpeechOptions()))
 
 
 def bare(model_class, **parts):
@@ -232,15 +231,15 @@ def test_kokoro_cuts_a_sentence_between_words_once_it_knows_that_there_is_no_roo
             spoken.append(sounds)
             return audio
 
-    room = SimpleNamespace(
+    runner = SimpleNamespace(
         next_piece=lambda *_: None,
         fit=lambda cost, wanted, least: max(min(wanted, 3), min(wanted, least)),
-        measured=lambda *_: nullcontext(),
+        measuring=lambda *_: nullcontext(),
     )
     parts = {"rate": 10, "cost": None, "_frame_seconds": 0.1, "passage_characters": 250, "_default_voice": "any"}
     parts |= {"_style": lambda _: mx.zeros((510, 1)), "_phonemizer": lambda *_: str}
     text = f"{SENTENCE}{'a' * 50} b"
-    list(bare(Kokoro, model=TenPhonemesASecond(), runner=SimpleNamespace(room=room), **parts).speak(Script(text)))
+    list(bare(Kokoro, model=TenPhonemesASecond(), runner=runner, **parts).speak(Script(text)))
     assert " ".join(spoken) == text
     assert [sounds for sounds in spoken if len(sounds) > 30] == ["a" * 50]
 

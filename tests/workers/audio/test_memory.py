@@ -9,9 +9,9 @@ import pytest
 
 from tests.workers.audio.checkpoints import tiny_qwen3_asr
 from tests.workers.audio.clients import clip_pcm, error_of, serving, silence, wait_until, wav
-from workers.audio.room import Cost
+from workers.audio.runner import Cost
 from workers.contract.protocol import HANDED_BACK_HEADER, PRIORITY_HEADER
-from workers.sound import from_pcm
+from workers.media.sound import from_pcm
 
 pytestmark = pytest.mark.slow
 

@@ -123,6 +123,23 @@ def test_server_vad_finds_each_utterance(whisper):
     assert second[3]["previous_item_id"] == first[3]["item_id"]
 
 
+@pytest.mark.parametrize(
+    ("options", "greeting"),
+    [
+        ({}, "session.created"),
+        ({"additional_headers": {"OpenAI-Beta": "realtime=v1"}}, "transcription_session.created"),
+        ({"subprotocols": ["realtime", "openai-beta.realtime-v1"]}, "transcription_session.created"),
+    ],
+)
+def test_a_session_with_the_intent_to_transcribe_finds_utterances_without_being_told_to(nemotron, options, greeting):
+    with nemotron.socket("/v1/realtime?intent=transcription", **options) as socket:
+        assert json.loads(socket.recv())["type"] == greeting
+        hints = {"model": "gpt-4o-transcribe", "prompt": "", "language": ""}
+        assert update(socket, transcription=hints, noise_reduction={"type": "near_field"})["type"] == "session.updated"
+        append(socket, clip_pcm(24_000) + silence(1, 24_000))
+        assert until_idle(socket)[-1]["transcript"].startswith("hello")
+
+
 def test_a_session_cannot_switch_to_another_model(whisper):
     with whisper.socket("/v1/realtime") as socket:
         socket.recv()

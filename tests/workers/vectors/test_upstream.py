@@ -15,8 +15,9 @@ from tests.support.models import SMOLLM, snapshot
 from tests.workers.chat.clients import connect, error_of
 from tests.workers.vlm.samples import tiny_smolvlm
 from workers.contract import vectors
+from workers.runtime.estimates import Shape
 from workers.vectors import upstream
-from workers.vectors.steps import Batches
+from workers.vectors.models import input_bytes
 
 QWEN3 = {
     "model_type": "qwen3",
@@ -81,7 +82,7 @@ def test_mlx_vlms_classes_take_the_pooling_that_they_are_given(model):
 def test_a_long_text_is_charged_for_attention_scores_only_where_they_are_kept(has_metal, fits, monkeypatch):
     monkeypatch.setattr(mx.metal, "is_available", lambda: has_metal)
     shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
-    assert (Batches(shape, SimpleNamespace(memory=None)).estimate_bytes(1, 8192) < 2e9) is fits
+    assert (input_bytes(Shape.of(shape), 8192) < 2e9) is fits
 
 
 @pytest.mark.slow

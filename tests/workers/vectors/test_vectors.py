@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from tests.support.models import MINILM, RERANKER, snapshot
 from tests.workers.chat.clients import NAME, connect, error_of, goes_idle
 from tests.workers.vectors import cases
+from tests.workers.vlm.samples import png
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["A kitten is asleep on the sofa, in the sun.", "Interest rates rose.", "The cat naps."]
@@ -81,6 +82,20 @@ def test_without_truncate_a_text_that_would_be_cut_is_refused(embedder):
     error = error_of(embedder.post(EMBEDDINGS, input=["a", "word " * 255], truncate=False), 400)
     assert (error["code"], error["message"][:7]) == ("context_length_exceeded", "Input 1")
     assert embedder.post(EMBEDDINGS, input="word " * 255, truncate="END").status_code == 200
+
+
+def test_only_a_well_formed_data_url_is_an_image(embedder):
+    url = f"data:image/png;base64,{base64.b64encode(png('red')).decode()}"
+    texts = ["data:image/png is a kind of URL", "data:image/png ", "data:image/svg+xml,<svg/>", f"{url} is red."]
+    assert embed(embedder, texts).shape == (4, 384)
+    for image in (url, f"{url}\n", url.replace(";", ";name=red.png;"), f"{url[:60]}\r\n{url[60:]}"):
+        assert "image inputs" in error_of(embedder.post(EMBEDDINGS, input=image), 400)["message"]
+
+
+def test_a_long_answer_comes_in_parts_that_make_one_object(embedder):
+    response = embedder.post(EMBEDDINGS, input=["a"] * 100)
+    assert "Content-Length" not in response.headers
+    assert [item["index"] for item in response.json()["data"]] == list(range(100))
 
 
 def test_minilm_gives_sentence_transformers_vectors(embedder):

@@ -4,23 +4,23 @@ from contextlib import aclosing, suppress
 
 from aiohttp import web
 
-from workers.audio.fields import Name, Rate, Text
+from workers.audio.forms import Name, Rate, Text
 from workers.audio.stt import sockets, transcript
 from workers.audio.stt.recognizer import Recognizer
-from workers.audio.stt.sockets import ClientSocket
-from workers.audio.stt.transcript import Ask
-from workers.audio.stt.utterances import (
+from workers.audio.stt.sockets import (
     BYTES_PER_MS,
     RATE,
+    ClientSocket,
     Microphone,
     PauseRules,
     SpeechStarted,
     SpeechStopped,
+    SpokenAudio,
     UtteranceDetector,
 )
+from workers.audio.stt.transcript import Ask
 from workers.runtime.errors import WorkerError
 from workers.runtime.fields import FormFields
-from workers.runtime.payloads import parse_object
 from workers.runtime.server import WorkerRequest
 
 PARTIAL_AFTER_MS = 1500
@@ -38,12 +38,12 @@ class CaptionFields(FormFields):
 async def handle(recognizer: Recognizer, request: WorkerRequest) -> web.StreamResponse:
     async with sockets.accept(request) as socket:
         try:
-            session = _CaptionSession(
-                recognizer, socket, CaptionFields.read(parse_object(await socket.receive() or ""))
-            )
+            settings = CaptionFields.read(await socket.parse(await socket.receive() or ""))
+            session = _CaptionSession(recognizer, socket, settings)
         except WorkerError as error:
             await _report(socket, error)
             raise
+        request.cleanup.callback(session.close)
         await socket.send({"status": "ready", "message": "Ready to transcribe"})
         await session.run()
     return socket.response
@@ -62,43 +62,47 @@ class _CaptionSession:
         ask = Ask(language=settings.language, prompt=settings.prompt, stream=stream)
         self._ask = recognizer.check(ask)
         self._detector = UtteranceDetector(RULES)
-        self._audio = bytearray()
+        self._audio = SpokenAudio(recognizer)
         self._partial_sent = False
+
+    def close(self) -> None:
+        self._audio.close()
 
     async def run(self) -> None:
         while True:
             message = await self._socket.receive(sockets.QUIET_CLIENT_SECONDS if self._socket.busy else None)
             if isinstance(message, bytes):
                 await self._hear(message)
-            elif message is None or _is_stop(message):
+            elif message is None or await self._is_stop(message):
                 self._detector.end_utterance()
                 await self._finish()
                 if message is not None:
                     return
 
     async def _hear(self, data: bytes) -> None:
-        for item in self._detector.push(self._microphone.convert(data)):
+        for item in (item for pcm in self._microphone.convert(data) for item in self._detector.push(pcm)):
             if isinstance(item, SpeechStarted):
                 await self._socket.set_busy(True)
             elif isinstance(item, SpeechStopped):
                 await self._finish()
             else:
-                self._audio += item
-        if not self._partial_sent and len(self._audio) >= PARTIAL_AFTER_MS * BYTES_PER_MS:
+                self._audio.add(item)
+        if not self._partial_sent and self._audio.size_bytes >= PARTIAL_AFTER_MS * BYTES_PER_MS:
             self._partial_sent = True
             await self._answer(partial=True)
 
     async def _finish(self) -> None:
-        if self._audio:
+        if self._audio.size_bytes:
             await self._answer(partial=False)
-        self._audio.clear()
+            self._audio.close()
+            self._audio = SpokenAudio(self._recognizer)
         self._partial_sent = False
         await self._socket.set_busy(False)
 
     async def _answer(self, partial: bool) -> None:
         pieces = []
         try:
-            results = sockets.transcribe(self._recognizer, bytes(self._audio), self._ask, self._socket.rank)
+            results = self._audio.transcribe(self._ask, self._socket.rank)
             async with aclosing(results):
                 async for piece in results:
                     pieces.append(piece)
@@ -118,8 +122,7 @@ class _CaptionSession:
             }
         )
 
-
-def _is_stop(message: str) -> bool:
-    with suppress(WorkerError):
-        return bool(parse_object(message).get("action") == "stop")
-    return False
+    async def _is_stop(self, message: str) -> bool:
+        with suppress(WorkerError):
+            return (await self._socket.parse(message)).get("action") == "stop"
+        return False

@@ -12,16 +12,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from workers import sound
 from workers.audio import recordings, upstream
 from workers.audio.recordings import Recording
-from workers.audio.room import Cost
-from workers.audio.runner import Runner
+from workers.audio.runner import Cost, Runner
 from workers.audio.stt.transcript import Ask, Segment, Transcript
 from workers.contract.languages import language_code, language_names
+from workers.media import sound
+from workers.media.sound import Samples
 from workers.runtime.errors import WorkerError
 from workers.runtime.fields import present
-from workers.sound import Samples
 
 MAX_AUDIO_SECONDS = 8 * 3600
 PIECE_SECONDS, LEAST_PIECE_SECONDS = 30.0, 8.0
@@ -83,11 +82,11 @@ class Recognizer:
         self, recording: Recording, ask: Ask, most_seconds: float, least_seconds: float
     ) -> Iterator[tuple[int, Samples]]:
         """Each piece's first sample and its audio. The memory to hear it is covered until the next is asked for."""
-        room, cost, start = self.runner.room, self.cost(ask), 0
+        runner, cost, start = self.runner, self.cost(ask), 0
         while start < recording.length:
             wanted_seconds = min(most_seconds, (recording.length - start) / recording.rate)
-            samples = recording.piece(start, room.next_piece(cost, wanted_seconds, least_seconds))
-            with room.measured(cost, len(samples) / recording.rate):
+            samples = recording.piece(start, runner.next_piece(cost, wanted_seconds, least_seconds))
+            with runner.measuring(cost, len(samples) / recording.rate):
                 yield start, samples
             start += len(samples)
 

@@ -1,13 +1,14 @@
 """`/v1/audio/transcriptions` and `/v1/audio/translations`."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 from typing import Annotated, Literal
 
 from aiohttp import web
 from pydantic import Field
 
-from workers.audio.fields import Count, Name, Text
+from workers.audio.forms import Count, Name, Text
 from workers.audio.stt import transcript
 from workers.audio.stt.recognizer import Recognizer
 from workers.audio.stt.transcript import Ask, Transcript
@@ -52,15 +53,15 @@ class TranscriptionFields(FormFields):
 
 
 async def handle(recognizer: Recognizer, translate: bool, request: WorkerRequest) -> Answer:
-    runner, inference = recognizer.runner, recognizer.runner.inference
+    runner = recognizer.runner
     fields, recording = await runner.read_upload(request, TranscriptionFields, recognizer.rate, recognizer.max_seconds)
     ask = recognizer.check(fields.ask(translate))
     pieces = partial(recognizer.transcribe, recording, ask)
     if ask.stream and fields.response_format == "ndjson":
-        return Streamed(inference.stream(lambda: _lines(pieces()), request.rank), NDJSON)
+        return Streamed(_lines(runner.tasks.stream(pieces, request.rank)), NDJSON)
     if ask.stream:
-        return Streamed(inference.stream(lambda: _events(pieces()), request.rank))
-    whole = await inference.call(lambda: transcript.join(pieces()), request.rank)
+        return Streamed(_events(runner.tasks.stream(pieces, request.rank)))
+    whole = await runner.tasks.call(lambda: transcript.join(pieces()), request.rank)
     return _respond(transcript.timed(whole, recording.seconds), fields.response_format, ask, recording.seconds)
 
 
@@ -80,21 +81,24 @@ def _respond(whole: Transcript, shape: str, ask: Ask, seconds: float) -> web.Res
             return payloads.json_response({"text": whole.text})
 
 
-def _events(pieces: Iterator[Transcript]) -> Iterator[bytes]:
+async def _events(pieces: AsyncGenerator[Transcript, None]) -> AsyncGenerator[bytes, None]:
     text = ""
-    for piece in pieces:
-        if delta := piece.text if text else piece.text.lstrip():
-            text += delta
-            yield payloads.event({"type": "transcript.text.delta", "delta": delta})
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if delta := piece.text if text else piece.text.lstrip():
+                text += delta
+                yield payloads.event({"type": "transcript.text.delta", "delta": delta})
     yield payloads.event({"type": "transcript.text.done", "text": text})
 
 
-def _lines(pieces: Iterator[Transcript]) -> Iterator[bytes]:
+async def _lines(pieces: AsyncGenerator[Transcript, None]) -> AsyncGenerator[bytes, None]:
+    """Each line repeats all the text before it, so it is made only when the client is ready for it."""
     text = ""
-    for piece in pieces:
-        text += piece.text
-        times = {"start": piece.native.get("start_time"), "end": piece.native.get("end_time")}
-        final = piece.native.get("is_final")
-        yield payloads.line(
-            {"text": piece.text, "accumulated": text, **times, "is_final": final, "language": piece.language}
-        )
+    async with aclosing(pieces):
+        async for piece in pieces:
+            text += piece.text
+            times = {"start": piece.native.get("start_time"), "end": piece.native.get("end_time")}
+            final = piece.native.get("is_final")
+            yield payloads.line(
+                {"text": piece.text, "accumulated": text, **times, "is_final": final, "language": piece.language}
+            )

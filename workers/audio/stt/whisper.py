@@ -10,8 +10,7 @@ import mlx.core as mx
 
 from workers.audio import upstream
 from workers.audio.recordings import Recording
-from workers.audio.room import Cost
-from workers.audio.runner import Runner
+from workers.audio.runner import Cost, Runner
 from workers.audio.stt.recognizer import Recognizer, read_result
 from workers.audio.stt.transcript import Ask, Transcript
 from workers.contract import speech

@@ -7,10 +7,10 @@ from workers.audio import upstream
 from workers.audio.runner import Runner
 from workers.audio.tts import phonemes, speech
 from workers.audio.tts.kokoro import Kokoro
-from workers.audio.tts.sesame import Sesame
-from workers.audio.tts.speaker import Speaker
+from workers.audio.tts.speaker import Sesame, Speaker
 from workers.contract.protocol import LoadSpec
 from workers.runtime.host import Host
+from workers.runtime.server import listen
 
 _SPEAKERS: dict[str, type[Speaker]] = {"kokoro": Kokoro, "sesame": Sesame}
 
@@ -23,6 +23,9 @@ def warm(architecture: str | None) -> Iterator[None]:
 
 def serve(spec: LoadSpec, host: Host) -> None:
     runner = Runner(spec, host)
-    model = upstream.load(spec)
-    speaker = _SPEAKERS.get(upstream.family(model), Speaker)(model, runner)
-    runner.serve({"POST /v1/audio/speech": partial(speech.handle, speaker)})
+
+    def load() -> Speaker:
+        model = upstream.load(spec)
+        return _SPEAKERS.get(upstream.family(model), Speaker)(model, runner)
+
+    listen({"POST /v1/audio/speech": partial(speech.handle, runner.tasks.load(load))}, spec, host)

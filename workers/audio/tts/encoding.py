@@ -11,7 +11,7 @@ import av
 import av.filter
 import numpy as np
 
-from workers.sound import Samples, to_pcm, wav_writer
+from workers.media.sound import Samples, to_pcm, wav_writer
 
 
 @dataclass(frozen=True)

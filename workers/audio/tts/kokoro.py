@@ -14,13 +14,12 @@ from typing import Any
 import mlx.core as mx
 
 from workers.audio import upstream
-from workers.audio.room import Cost
-from workers.audio.runner import Runner
+from workers.audio.runner import Cost, Runner
 from workers.audio.tts import passages, phonemes
 from workers.audio.tts.speaker import Script, Speaker
 from workers.contract.sentences import sentence_ends
+from workers.media.sound import Samples
 from workers.runtime.errors import WorkerError
-from workers.sound import Samples
 
 DEFAULT_VOICE = "af_heart"
 MAX_PHONEMES = 510
@@ -33,7 +32,7 @@ LEAST_PIECE_SECONDS = 2.0
 _LIVE_OUTPUTS = 46
 
 
-class _NoRoom(Exception):
+class _TooLong(Exception):
     def __init__(self, share: float) -> None:
         self.share = share  # of the piece, which there is room for
 
@@ -66,12 +65,12 @@ class Kokoro(Speaker):
         for sentence in _sentences(script.text):
             rest, most = phonemize(sentence).strip(), self.passage_characters
             while rest:
-                self.runner.room.next_piece(self.cost, LEAST_PIECE_SECONDS, LEAST_PIECE_SECONDS)
+                self.runner.next_piece(self.cost, LEAST_PIECE_SECONDS, LEAST_PIECE_SECONDS)
                 # Never less than a word, which is spoken whole if the model can take it.
                 sounds, after = passages.cut(rest, min(max(most, len(rest.split(maxsplit=1)[0])), MAX_PHONEMES))
                 try:
                     audio = self._sound(sounds, styles, script.speed)
-                except _NoRoom as short:
+                except _TooLong as short:
                     most = int(len(sounds) * short.share)
                     continue
                 rest = after
@@ -85,11 +84,11 @@ class Kokoro(Speaker):
 
     def _decode(self, decoder: Any, can_be_cut: bool, frames: Any, *others: Any) -> Any:
         """Nearly all the memory is taken here, and by now the model has decided how long the audio will be."""
-        seconds, room = frames.shape[-1] * self._frame_seconds, self.runner.room
-        covered = room.fit(self.cost, seconds, LEAST_PIECE_SECONDS if can_be_cut else seconds)
+        seconds = frames.shape[-1] * self._frame_seconds
+        covered = self.runner.fit(self.cost, seconds, LEAST_PIECE_SECONDS if can_be_cut else seconds)
         if covered < seconds:
-            raise _NoRoom(covered / seconds)
-        with room.measured(self.cost, seconds):
+            raise _TooLong(covered / seconds)
+        with self.runner.measuring(self.cost, seconds):
             audio = decoder(frames, *others)
             mx.eval(audio)
         return audio

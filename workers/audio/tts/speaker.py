@@ -7,20 +7,20 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from workers.audio import upstream
 from workers.audio.recordings import Recording
-from workers.audio.room import Cost
-from workers.audio.runner import Runner
+from workers.audio.runner import Cost, Runner
 from workers.audio.tts import passages
 from workers.audio.tts.passages import CHARACTERS_PER_SECOND
 from workers.contract import voices
 from workers.contract.sentences import has_words
+from workers.media.sound import Samples
 from workers.runtime.errors import WorkerError
 from workers.runtime.fields import present
-from workers.sound import Samples
 
 PASSAGE_CHARACTERS, LEAST_PASSAGE_CHARACTERS = 250, 45
 # What a vocoder holds for each sample of a passage. One that upsamples works at nearly the audio's own rate, and takes
@@ -114,7 +114,7 @@ class Speaker:
 
     def speak(self, script: Script) -> Iterator[tuple[Samples, int]]:
         """Pieces of audio, each with its sample rate."""
-        room, arguments = self.runner.room, self._arguments(script)
+        runner, arguments = self.runner, self._arguments(script)
         stream = script.stream and "stream" in self._parameters
         cost = self._streamed_cost if stream else self.cost
         pace = CHARACTERS_PER_SECOND * (script.speed if self.paces_itself else 1)
@@ -129,12 +129,12 @@ class Speaker:
             most = passages.spoken_length(passages.cut(rest, self.passage_characters)[0])
             # Every passage gets the least, so that a short first one doesn't begin what can't be finished.
             least = min(LEAST_PASSAGE_CHARACTERS, passages.spoken_length(rest[:LEAST_PASSAGE_CHARACTERS]))
-            covered = room.next_piece(cost, seconds(max(most, least)), seconds(least))
+            covered = runner.next_piece(cost, seconds(max(most, least)), seconds(least))
             start, rest = passages.cut(rest, min(round((covered - heard_seconds) * pace), self.passage_characters))
             if not has_words(start) and has_words(script.text):
                 continue  # the cut has left an emoji or a rule on its own
             passage = passages.with_speaker(start, passage)
-            with room.measured(cost, seconds(passages.spoken_length(start))):
+            with runner.measuring(cost, seconds(passages.spoken_length(start))):
                 yield from self._say(passage, arguments, stream)
 
     def _say(self, passage: str, arguments: Mapping[str, Any], stream: bool) -> Iterator[tuple[Samples, int]]:
@@ -184,3 +184,31 @@ class Speaker:
         if self.family == "confucius4":
             return str(recording.path)  # it takes any array to be at 16 kHz
         return load_audio(str(recording.path), sample_rate=recording.rate, volume_normalize=self.family == "spark")
+
+
+class Sesame(Speaker):
+    """CSM and Marvis, whose voices are recordings that mlx-audio fetches from another repo, for CSM a gated one."""
+
+    FRAME_MS = 80
+
+    def __init__(self, model: Any, runner: Runner) -> None:
+        super().__init__(model, runner)
+        upstream.patch(model, "default_speaker_prompt", lambda fetch: partial(self._prompt, fetch))
+
+    def token_limit(self, arguments: Mapping[str, Any]) -> int:
+        name = "max_audio_length_ms"
+        return int(arguments.get(name, upstream.parameters(self.model.generate)[name].default) / self.FRAME_MS)
+
+    def _prompt(self, fetch: Any, voice: str, repo_id: str) -> Any:
+        recording = Path(self.runner.spec.path, "prompts", f"{voice}.wav")
+        if voice in self.voices and (words := recording.with_suffix(".txt")).is_file():
+            return [self.model.prepare_prompt(words.read_text(encoding="utf-8-sig"), 0, str(recording), self.rate)]
+        try:
+            return fetch(voice, repo_id=repo_id)
+        except Exception as error:  # the hub's client raises many kinds
+            raise WorkerError(
+                f"The voice {voice[:100]!r} is not in the model's folder, and fetching it from {repo_id} failed with "
+                f"{type(error).__name__}. Send `ref_audio` and `ref_text`. Or, if that repo is gated, accept its terms "
+                "on the hub and set HF_TOKEN.",
+                "unknown_voice",
+            ) from None

@@ -1,7 +1,9 @@
-"""`/v1/audio/speech`."""
+"""`/v1/audio/speech`. A model is never given the client's own audio file, but a copy that the worker decoded."""
 
+import asyncio
 import base64
 import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +13,17 @@ from typing import IO, Annotated, Literal
 from aiohttp import web
 from pydantic import Field, field_validator
 
-from workers.audio.fields import Count, Name, Text
-from workers.audio.tts import encoding, references
+from workers import media
+from workers.audio import recordings
+from workers.audio.forms import Count, Name, Text
+from workers.audio.recordings import Recording
+from workers.audio.tts import encoding
 from workers.audio.tts.speaker import Script, Speaker
+from workers.media.sound import Samples
 from workers.runtime import payloads
 from workers.runtime.errors import WorkerError
 from workers.runtime.fields import FormFields, present
 from workers.runtime.server import Answer, Streamed, WorkerRequest
-from workers.sound import Samples
 
 # Models don't agree on what a token is, and some have none. `usage` counts characters in, and frames of audio out.
 FRAMES_PER_SECOND = 50
@@ -26,6 +31,12 @@ FRAMES_PER_SECOND = 50
 # mlx_audio.server's fields, which go as they are to the models that take them.
 _PASSED_ON = {"gender", "pitch", "lang_code", "ref_text", "streaming_interval", "max_tokens", "verbose"}
 _PASSED_ON |= {"temperature", "top_p", "top_k", "repetition_penalty"}
+
+MAX_REFERENCE_SECONDS = 600
+
+# Saved voices, which a model reads itself. Any other file is audio.
+_VOICE_SUFFIXES = (".safetensors", ".npz", ".json")
+_AUDIO_SUFFIXES = (".wav", ".mp3", ".flac", ".ogg", ".m4a")
 
 
 class SpeechFields(FormFields):
@@ -67,17 +78,17 @@ async def handle(speaker: Speaker, request: WorkerRequest) -> Answer:
     fields = SpeechFields.read(await request.json())
     script = replace(
         fields.script(),
-        reference=await references.fetch(fields.ref_audio, speaker, request) if fields.ref_audio else None,
-        voice=await references.voice(fields.voice, speaker, request) if fields.voice else None,
+        reference=await _reference(fields.ref_audio, speaker, request) if fields.ref_audio else None,
+        voice=await _voice(fields.voice, speaker, request) if fields.voice else None,
     )
     speaker.check(script)
-    speech, inference = _Speech(speaker, script, fields.response_format), speaker.runner.inference
+    speech, runner = _Speech(speaker, script, fields.response_format), speaker.runner
     if fields.stream_format == "sse":
-        return Streamed(inference.stream(speech.events, request.rank))
+        return Streamed(runner.tasks.spool(speech.events, request.rank, runner.scratch))
     content_type, filename = encoding.FORMATS[fields.response_format].content_type, f"speech.{fields.response_format}"
     if script.stream:
-        return Streamed(inference.stream(speech.chunks, request.rank), content_type, filename)
-    file = await inference.call(lambda: speech.file(speaker.runner.scratch), request.rank)
+        return Streamed(runner.tasks.spool(speech.chunks, request.rank, runner.scratch), content_type, filename)
+    file = await runner.tasks.call(lambda: speech.file(runner.scratch), request.rank)
     # aiohttp sends the file in parts, and closes it.
     headers = {"Content-Type": content_type, "Content-Disposition": f"attachment; filename={filename}"}
     return web.Response(body=file, headers=headers)
@@ -121,3 +132,38 @@ class _Speech:
     def _counted(self, samples: Samples, rate: int) -> Samples:
         self._seconds += len(samples) / rate / self._stretch
         return samples
+
+
+async def _reference(source: str, speaker: Speaker, request: WorkerRequest) -> Recording:
+    runner = speaker.runner
+    with await asyncio.to_thread(media.open_source, source, runner.spec) as file:
+        target = runner.scratch_wav(request)
+        return await recordings.decode(file, target, speaker.rate, MAX_REFERENCE_SECONDS, runner.host.progress)
+
+
+async def _voice(asked: str, speaker: Speaker, request: WorkerRequest) -> str | None:
+    """What to give the model as its `voice`. None leaves the choice to it."""
+    names = speaker.blended(asked)
+    return ",".join(filter(None, [await _one_voice(name, speaker, request) for name in names])) or None
+
+
+async def _one_voice(name: str, speaker: Speaker, request: WorkerRequest) -> str | None:
+    if name in speaker.voices or not _is_source(name):
+        return speaker.own_voice(name)
+    if name.endswith(_VOICE_SUFFIXES) and "://" not in name:
+        target = media.local_file(name, speaker.runner.spec)
+        # Models go by the name, which a file in the hub's cache loses once its link is followed.
+        link = Path(request.cleanup.enter_context(media.scratch(speaker.runner.spec)), Path(name).name)
+        link.symlink_to(target)
+        return str(link)
+    return str((await _reference(name, speaker, request)).path)
+
+
+def _is_source(name: str) -> bool:
+    """Whether a model might take a voice's name for a file or a URL. Some try any string as a path."""
+    return (
+        any(mark in name for mark in "/\\")
+        or name.startswith(("~", "data:"))
+        or name.lower().endswith(_VOICE_SUFFIXES + _AUDIO_SUFFIXES)
+        or os.path.isfile(name)
+    )

@@ -1,20 +1,29 @@
-"""Reading a multipart form without holding its file in memory."""
+"""The audio routes' types of field, and reading a multipart form without holding its file in memory."""
 
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
+from pydantic import Field
 
+from workers.media.sound import MAX_RATE
 from workers.runtime.errors import WorkerError
 
+Text = Annotated[str, Field(max_length=100_000)]
+Name = Annotated[str, Field(max_length=100)]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Rate = Annotated[int, Field(ge=8000, le=MAX_RATE)]
+
+
 MAX_PARTS = 1000
+MAX_LIST_ITEMS = 10_000
 MAX_FIELDS_BYTES = 4 * 2**20
 _CHUNK_BYTES = 2**18
 # These come as repeated parts, with or without `[]` after the name, or as one part with commas.
 _LISTS = ("timestamp_granularities", "keywords")
 
 
-async def read_form(request: web.BaseRequest, file: IO[bytes]) -> dict[str, Any]:
+async def read(request: web.BaseRequest, file: IO[bytes]) -> dict[str, Any]:
     """The form's text fields. Its `file` part is written to `file`."""
     if request.content_type != "multipart/form-data":
         raise WorkerError("Send multipart/form-data, with the audio in a part named `file`.", "invalid_form")
@@ -51,7 +60,10 @@ async def _read_parts(request: web.BaseRequest, file: IO[bytes]) -> dict[str, An
         if text in ("", "null"):
             continue
         if (name := part.name.removesuffix("[]")) in _LISTS:
-            values.setdefault(name, []).extend(filter(None, map(str.strip, text.split(","))))
+            items = values.setdefault(name, [])
+            if len(items) + text.count(",") >= MAX_LIST_ITEMS:
+                raise WorkerError(f"Send at most {MAX_LIST_ITEMS:,} items of `{name}`.")
+            items.extend(filter(None, map(str.strip, text.split(","))))
         else:
             values.setdefault(part.name, text)
     return values

@@ -9,7 +9,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from workers import containers
+from workers.media import containers
 from workers.runtime.errors import WorkerError
 
 Samples = NDArray[np.float32]

@@ -8,10 +8,11 @@ httpx are imported where they are used, since most workers never need them.
 import base64
 import io
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 MAX_MEDIA_BYTES = 256 * 2**20
 MAX_AUDIO_SECONDS = 1800
 DOWNLOAD_SECONDS = 60
+# For the frames that are sampled from a video.
+VIDEO_BYTES = 512 * 2**20
 
 # Pillow knows more, but some of those run another program.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -35,6 +38,8 @@ _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _VIDEO_CONTAINERS = "mov,matroska,avi"
 # The `base64` command breaks its output into lines, and web libraries often use the alphabet that is safe in URLs.
 _TO_PLAIN_BASE64 = str.maketrans("-_", "+/", " \t\r\n=")
+_BASE64_SLICE = 2**18
+_IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]++(?:;[\w.+-]++=[^\s;,]*+)*+;base64,[\w+/=\r\n-]*+\s*+", re.A | re.I)
 
 
 def scratch_folder(spec: LoadSpec) -> Path:
@@ -51,7 +56,7 @@ def open_source(source: object, spec: LoadSpec) -> IO[bytes]:
         raise WorkerError("Give each image, audio or video as a data URL, an http(s) URL or a path.")
     scheme = source[:16].partition(":")[0].lower() if ":" in source[:16] else ""
     if scheme == "data":
-        return io.BytesIO(from_base64(source.partition(",")[2], "What follows a data URL's comma"))
+        return _decoded(source, spec)
     if scheme in ("http", "https"):
         access.check_remote(spec)
         return _download(source, spec)
@@ -63,12 +68,33 @@ def open_source(source: object, spec: LoadSpec) -> IO[bytes]:
     return path.open("rb")
 
 
-def from_base64(text: str, what: str) -> bytes:
-    digits = text.translate(_TO_PLAIN_BASE64)
+def is_image_data_url(text: str) -> bool:
+    """For a field that takes both text and images. A text may begin as such a URL does, or quote one."""
+    return _IMAGE_DATA_URL.fullmatch(text) is not None
+
+
+def from_base64(text: str, what: str, start: int = 0) -> Iterator[bytes]:
+    """The bytes in slices, since each step of decoding makes a copy."""
+    digits = ""
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+        for offset in range(start, len(text), _BASE64_SLICE):
+            digits += text[offset : offset + _BASE64_SLICE].translate(_TO_PLAIN_BASE64)
+            whole = len(digits) - len(digits) % 4
+            yield base64.b64decode(digits[:whole], validate=True)
+            digits = digits[whole:]
+        yield base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise WorkerError(f"{what} must be base64.") from None
+
+
+def _decoded(url: str, spec: LoadSpec) -> IO[bytes]:
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.SpooledTemporaryFile(_BASE64_SLICE, dir=str(scratch_folder(spec))))
+        for block in from_base64(url, "What follows a data URL's comma", url.find(",") + 1 or len(url)):
+            file.write(block)
+        file.seek(0)
+        on_failure.pop_all()
+        return file
 
 
 def local_file(name: str, spec: LoadSpec) -> Path:
@@ -93,6 +119,12 @@ def open_image(source: object, spec: LoadSpec) -> "Image":
         return picture
 
 
+def decoding_bytes(pictures: Sequence["Image"]) -> int:
+    """Every image stays decoded. One at a time, a decoder has its own buffers, and a copy is turned upright."""
+    pixels = [picture.width * picture.height for picture in pictures]
+    return 4 * sum(pixels) + 8 * max(pixels, default=0)
+
+
 def decode_image(picture: "Image") -> "Image":
     """An upright copy, with its pixels in memory."""
     from PIL import ImageOps
@@ -115,13 +147,22 @@ def _image_errors() -> Iterator[None]:
 
 def audio(source: object, spec: LoadSpec, rate: int = 48_000) -> io.BytesIO:
     """The sound as a mono 16-bit WAV file at `rate`."""
-    from workers import sound
+    from workers.media import sound
 
     wav = io.BytesIO()
     with open_source(source, spec) as file:
         sound.convert(file, wav, rate, MAX_AUDIO_SECONDS)
     wav.seek(0)
     return wav
+
+
+def audio_file(source: object, spec: LoadSpec, folder: str, rate: int = 48_000) -> str:
+    """The path of the sound as a mono 16-bit WAV file in `folder`. Half an hour of it would take 170 MB of memory."""
+    from workers.media import sound
+
+    with open_source(source, spec) as file, tempfile.NamedTemporaryFile(dir=folder, suffix=".wav", delete=False) as wav:
+        sound.convert(file, wav, rate, MAX_AUDIO_SECONDS)
+    return wav.name
 
 
 def video(source: object, spec: LoadSpec, folder: str) -> str:
