@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -31,6 +30,9 @@ _NO_COUNTERPART = {
     "stripParams": "a request's fields are passed on",
 }
 _RELATIVE_PATH = re.compile(r"(?P<flag>-[\w-]+=)?(?P<path>[^/~$-].*[/.].*)")
+# What stands before a number that is surely a port: `--port`, `-p`, `PORT=`, `--listen`, or a host and a colon.
+_BEFORE_PORT = re.compile(r"""(?i)((\b|_)(port|listen|bind|addr|address)["']?[ =:]+["']?|\s-p ?|:)$""")
+_DEEPEST_PATH = 16
 _SECONDS = re.compile(r"-?\d{1,9}(\.\d+)?")
 
 MOST_CHARACTERS = 10**6  # for one model: macros can multiply a small file without bound
@@ -127,6 +129,38 @@ class Macros:
         return _MACRO.sub(replace, _COMMENT_LINE.sub("", text) if is_command else text)
 
 
+@dataclass(frozen=True)
+class _Parameters:
+    """The request fields of `setParams`, which every id gets, and of `setParamsByID`, which only that id does."""
+
+    shared: dict[str, Any]
+    by_id: dict[str, dict[str, Any]]
+
+    def entry(self, name: str, aliases: list[str]) -> dict[str, Any]:
+        """An alias inherits its model's defaults, so it has what differs from them, and null for those it lacks."""
+        defaults, changes = self._of(name), {}
+        for alias in aliases:
+            if alias != name:
+                own = dict.fromkeys(defaults) | self._of(alias)
+                changes[alias] = {key: value for key, value in own.items() if value != defaults.get(key)}
+        return ({"defaults": defaults} if defaults else {}) | {"aliases": changes}
+
+    def _of(self, name: str) -> dict[str, Any]:
+        """A key with dots is a path into the request, and `key?` yields to an earlier value. None may set `model`."""
+        fields: dict[str, Any] = {}
+        for path, value in (*self.shared.items(), *self.by_id.get(name, {}).items()):
+            *parents, last = path.removesuffix("?").split(".", _DEEPEST_PATH)
+            holder = fields
+            for parent in parents:
+                inner = holder.get(parent)
+                holder[parent] = dict(inner) if isinstance(inner, dict) else {}
+                holder = holder[parent]
+            if not (path.endswith("?") and last in holder):
+                holder[last] = value
+        fields.pop("model", None)
+        return fields
+
+
 class _LlamaSwapReader:
     def __init__(self, source: document.Document, folder: Path) -> None:
         self.result = Conversion()
@@ -165,11 +199,13 @@ class _LlamaSwapReader:
         macros = macros.of_model(name, _mapping(theirs.pop("macros", None), "macros"))
         command = macros.command(theirs.pop("cmd", None))
         proxy = macros.text(theirs.pop("proxy", None) or "")
-        ours: dict[str, Any] = {"command": _join(self._with_port(place, list(map(self._anchored, command)), proxy))}
-        if variables := [macros.text(each).partition("=") for each in _list(theirs.pop("env", None), "env")]:
-            if not all(sign for _, sign, _ in variables):
-                raise ValueError("each line of its env must be NAME=value")
-            ours["env"] = {variable: value for variable, _, value in variables}
+        env = [macros.text(each) for each in _list(theirs.pop("env", None), "env")]
+        if not all("=" in line for line in env):
+            raise ValueError("each line of its env must be NAME=value")
+        command, env = self._with_port(place, list(map(self._anchored, command)), env, proxy)
+        ours: dict[str, Any] = {"command": _join(command)}
+        if env:
+            ours["env"] = dict(line.split("=", 1) for line in env)
         if (path := macros.text(theirs.pop("checkEndpoint", None) or "/health")) == "none":
             self._note((*place, "checkEndpoint"), "a command always has a health check. /v1/models was put in")
         if path != "/health":
@@ -180,7 +216,7 @@ class _LlamaSwapReader:
             ours["load_timeout"] = seconds
         if most := _number(macros.value(theirs.pop("concurrencyLimit", None)), "concurrencyLimit"):
             ours["max_concurrency"] = most
-        if key := _api_key_in(command):
+        if key := _api_key_in([*command, *env]):
             ours["api_key"] = key
             self._note((*place, "cmd"), "the router sends its --api-key, so only `api_keys` keeps clients out")
         if upstream := theirs.pop("useModelName", None):
@@ -188,32 +224,33 @@ class _LlamaSwapReader:
         aliases = [
             each.get("id") if isinstance(each, dict) else each for each in _list(theirs.pop("aliases", None), "aliases")
         ]
-        ours["aliases"] = {macros.text(alias): {} for alias in aliases}
-        self._filters(place, theirs.pop("filters", None), ours, macros)
+        parameters = self._filters(place, theirs.pop("filters", None), macros)
         self._note_rest(place, theirs)
-        return ours
+        return ours | parameters.entry(name, [*map(macros.text, aliases), *parameters.by_id])
 
-    def _filters(self, place: tuple[str, str], written: Any, ours: dict[str, Any], macros: Macros) -> None:
+    def _filters(self, place: tuple[str, str], written: Any, macros: Macros) -> _Parameters:
         filters = dict(_mapping(written, "filters"))
-        defaults = dict(_mapping(macros.value(filters.pop("setParams", None)), "setParams"))
-        for alias, fields in _mapping(macros.value(filters.pop("setParamsByID", None)), "setParamsByID").items():
-            (defaults if alias == place[1] else ours["aliases"].setdefault(alias, {})).update(_mapping(fields, alias))
-        if defaults:
-            ours["defaults"] = defaults
-        if defaults or any(ours["aliases"].values()):
+        shared = _mapping(macros.value(filters.pop("setParams", None)), "setParams")
+        by_id = _mapping(macros.value(filters.pop("setParamsByID", None)), "setParamsByID")
+        parameters = _Parameters(shared, {name: _mapping(fields, name) for name, fields in by_id.items()})
+        if shared or any(by_id.values()):
             self._note((*place, "filters"), "the fields that it sets became defaults, which a client's own override")
         self._note_rest((*place, "filters"), filters)
+        return parameters
 
     def _add_peer(self, name: str, peer: dict[str, Any], macros: Macros) -> None:
-        shared: dict[str, Any] = {"url": macros.text(peer.pop("proxy", None)), "aliases": {}}
+        shared: dict[str, Any] = {"url": macros.text(peer.pop("proxy", None))}
         if key := peer.pop("apiKey", None):
             shared["api_key"] = macros.text(key)
-        self._filters(("peers", name), peer.pop("filters", None), shared, macros)
-        for model in map(macros.text, _list(peer.pop("models", None), "models")):
+        parameters = self._filters(("peers", name), peer.pop("filters", None), macros)
+        models = [macros.text(model) for model in _list(peer.pop("models", None), "models")]
+        for unknown in sorted(parameters.by_id.keys() - models):
+            self._note(("peers", name, "filters", "setParamsByID"), f"{unknown!r} is none of this peer's models")
+        for model in models:
             if model in self._names:
                 self._note(("peers", name, "models"), f"{model!r} is left out, since another model has that name")
             else:
-                self._add(model, dict(shared))
+                self._add(model, shared | parameters.entry(model, []))
         self._note_rest(("peers", name), peer)
 
     def _add(self, name: str, entry: dict[str, Any]) -> None:
@@ -244,22 +281,30 @@ class _LlamaSwapReader:
             return (found["flag"] or "") + os.path.normpath(path)
         return word
 
-    def _with_port(self, place: tuple[str, str], command: list[str], proxy: str) -> list[str]:
-        """The router chooses the port, so a fixed one is replaced."""
+    def _with_port(
+        self, place: tuple[str, str], command: list[str], env: list[str], proxy: str
+    ) -> tuple[list[str], list[str]]:
+        """The router chooses the port, so a fixed one is replaced: in an argument, in a script's text or in `env`."""
         address = urlsplit(proxy.replace(PORT, "0"))
         if proxy and (address.hostname not in ("127.0.0.1", "localhost", "0.0.0.0") or address.path.strip("/")):
             self._note((*place, "proxy"), "a command is reached at 127.0.0.1, with no path. Otherwise use `url`")
-        if any(PORT in word for word in command):
-            return command
-        # As in `--port 8999`, `--port=8999`, `--listen host:8999` and docker's `-p 8999:8080`, but not `-c 8999`.
-        fixed = re.compile(rf"(^|[=:]){address.port}(?=$|:)")
-        for index, word in enumerate(command):
-            flag = word.partition("=")[0] if word.startswith("-") else command[index - 1]
-            if address.port and re.search("^-p$|port|listen|publish|addr|bind", flag) and fixed.search(word):
-                return [*command[:index], fixed.sub(rf"\g<1>{PORT}", word, count=1), *command[index + 1 :]]
-        if Path(command[0]).name.startswith("llama-server"):
-            return [*command, "--port", PORT]
-        raise ValueError(f"its cmd must say where to listen, as in `--port {PORT}`")
+        text = "\0".join([*command, *env])
+        if PORT in text:
+            return command, env
+        number = rf"(?:(?<![\w./-])|(?<=[\0 ]-p)){address.port}(?![\w-]|\.\w)"
+        found = list(re.finditer(number, text)) if address.port else []
+        # Of docker's `-p 9000:9000` and ssh's `-L 9000:host:9000`, only the first port is on this machine.
+        ports = [each for each in found if re.match(r":\w", text[each.end() : each.end() + 2])]
+        ports = ports or [each for each in found if _BEFORE_PORT.search(_words_before(each))]
+        if not ports and Path(command[0]).name.startswith("llama-server"):
+            return [*command, "--port", PORT], env
+        if not ports and len(found) != 1:
+            raise ValueError(f"its cmd must say where to listen, as in `--port {PORT}`")
+        if not ports:
+            self._note((*place, "cmd"), f"the one number that equals the port in `proxy` became {PORT}. Check that")
+        starts = {each.start() for each in ports or found}
+        words = re.sub(number, lambda each: PORT if each.start() in starts else each[0], text).split("\0")
+        return words[: len(command)], words[len(command) :]
 
     def _note_rest(self, place: tuple[str, ...], rest: dict[str, Any]) -> None:
         for key, value in rest.items():
@@ -278,10 +323,14 @@ def _runs_several(top: dict[str, Any]) -> bool:
     return bool(top.get("groups") or top.get("matrix") or router.get("settings") or lists)
 
 
-def _api_key_in(command: list[str]) -> str:
+def _words_before(found: re.Match[str]) -> str:
+    return found.string[max(0, found.start() - 40) : found.start()].replace("\0", " ")
+
+
+def _api_key_in(words: list[str]) -> str:
     """llama-swap passes a client's key on to the server, which the router never does."""
-    parts = [part for word in command for part in (word.split("=", 1) if word.startswith("--api-key=") else [word])]
-    return next((value.partition(",")[0] for flag, value in pairwise(parts) if flag == "--api-key"), "")
+    found = re.search(r"""(?:--api-key[= ]+|\bLLAMA_API_KEY=)["']?([^\s,"';]+)""", " ".join(words))
+    return found[1] if found else ""
 
 
 def _check(name: str, entry: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A llama-swap config becomes a registry that loads and means the same."""
 
 import math
+import shlex
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from router.cli.init import converted
 from router.config import ConfigError
 from router.config.llama_swap import convert
+from router.models.names import Names
 
 SAMPLE = Path(__file__).with_name("llama-swap.yaml")
 ENVIRON = {"HOME": "/my home", "SWAP_KEY": "one", "STUDIO_KEY": "two"}
@@ -102,6 +104,11 @@ def test_a_server_that_wants_a_key_is_sent_it(carry, flag):
     assert config.models["a"].entry.api_key == "one" and "`api_keys`" in note
 
 
+def test_a_key_is_found_in_the_text_of_a_script(carry):
+    config, _ = carry("models:\n  a:\n    cmd: sh -c 'llama-server --api-key \"one\" --port ${PORT}'")
+    assert config.models["a"].entry.api_key == "one"
+
+
 MULTIPLYING = "{m0: x, " + ", ".join(f"m{n + 1}: '${{m{n}}}${{m{n}}}'" for n in range(30)) + "}"
 
 
@@ -130,3 +137,82 @@ def test_each_kind_of_file_given_as_the_other_is_told_apart(read, carry):
         read(SAMPLE.read_bytes())
     with pytest.raises(ConfigError, match="no llama-swap config"):
         carry("models: {a: {model: a/b}}")
+
+
+def fields_by_name(config):
+    return {
+        name: {k: v for k, v in each.defaults.items() if v is not None} for name, each in Names(config).targets.items()
+    }
+
+
+def test_the_fields_set_for_one_id_reach_only_that_id(carry):
+    config, _ = carry("""
+models:
+  a:
+    cmd: serve ${PORT}
+    aliases: [plain]
+    filters:
+      setParams: {top_p: 0.9, model: other, chat_template_kwargs: {style: brief}}
+      setParamsByID:
+        ${MODEL_ID}: {top_p: 0.5, seed: 1, chat_template_kwargs.enable_thinking: false}
+        a:hot: {"temperature?": 2, "top_p?": 0.1}
+""")
+    shared = {"top_p": 0.9, "chat_template_kwargs": {"style": "brief"}}
+    assert fields_by_name(config) == {
+        "a": {"top_p": 0.5, "seed": 1, "chat_template_kwargs": {"style": "brief", "enable_thinking": False}},
+        "plain": shared,
+        "a:hot": shared | {"temperature": 2},
+    }
+
+
+def test_the_fields_set_for_one_model_of_a_peer_reach_only_that_model(carry):
+    config, notes = carry("""
+peers:
+  studio:
+    proxy: http://studio.local:8080
+    models: [one, two]
+    filters: {setParams: {top_p: 0.9}, setParamsByID: {two: {seed: 1}, studio: {seed: 2}}}
+""")
+    assert fields_by_name(config) == {"one": {"top_p": 0.9}, "two": {"top_p": 0.9, "seed": 1}}
+    assert "'studio' is none of this peer's models" in notes[1]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        'bash -c "server --port @"',
+        "sh -c 'cd /srv/9000 && exec server -c 9000 --port=@ 2>log-9000.txt'",
+        "sh -c 'server --port @ & wait-for http://localhost:@/health; wait'",
+        "env SERVER_PORT=@ server --seed 19000",
+        "server --listen 0.0.0.0:@ --batch 9000",
+        "server -p@ --support 9000",
+        'server --config \'{"port": @, "tokens": 9000}\'',
+        "docker run -p 127.0.0.1:@:9000 --name llama-9000 image --port 9000",
+        "ssh -L @:localhost:9000 studio server --port 9000",
+    ],
+)
+def test_a_fixed_port_is_replaced_wherever_it_stands_and_no_other_number_is(carry, command):
+    config, notes = carry(
+        f"models:\n  a:\n    proxy: http://127.0.0.1:9000\n    cmd: |\n      {command}".replace("@", "9000")
+    )
+    assert (config.models["a"].entry.command, notes) == (tuple(shlex.split(command.replace("@", "${PORT}"))), [])
+
+
+@pytest.mark.parametrize(("port", "proxy"), [("9000", "9000"), ("${PORT}", "${PORT}")])
+def test_the_port_and_the_key_may_stand_in_env(carry, port, proxy):
+    env = f"['LLAMA_ARG_PORT={port}', LLAMA_API_KEY=one]"
+    config, _ = carry(f"models:\n  a:\n    cmd: ./start.sh\n    proxy: http://localhost:{proxy}\n    env: {env}")
+    entry = config.models["a"].entry
+    assert (entry.command, entry.env["LLAMA_ARG_PORT"], entry.api_key) == (("./start.sh",), "${PORT}", "one")
+
+
+def test_a_port_that_no_flag_names_is_replaced_with_a_note_unless_it_is_one_of_several_numbers(carry):
+    config, [guessed, left_out] = carry("""
+models:
+  a: {cmd: ./start.sh 9000, proxy: "http://localhost:9000"}
+  b: {cmd: ./start.sh 9000 9000, proxy: "http://localhost:9000"}
+  c: {cmd: llama-server -c 8080, proxy: "http://localhost:8080"}
+""")
+    commands = {name: " ".join(model.entry.command) for name, model in config.models.items()}
+    assert commands == {"a": "./start.sh ${PORT}", "c": "llama-server -c 8080 --port ${PORT}"}
+    assert guessed.startswith("models.a.cmd") and "where to listen" in left_out
