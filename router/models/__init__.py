@@ -3,10 +3,11 @@
 `registry` holds the models in force, and is what the rest of the router talks to. It stands on:
 
     names                 which model a name means
+    defaults              which of an entry's request defaults its worker would ignore
     discovery, sources/   the models on disk without an entry, with one file for each place
     locate                all that a model's files tell without starting it, from these:
       weights, gguf         the weight files and their headers
-      checkpoint            a model for MLX: its kind, and why its load would surely fail
+      checkpoint, kind      a model for MLX: why its load would surely fail, and its kind
       command, llama_cpp    the same for a command, and the command that runs a GGUF file
       details               what clients are told about it
     sizing, blas          what the scheduler and a worker are told

@@ -1,9 +1,10 @@
-"""What the files of a model for MLX show: its kind, and why a built-in worker would surely fail to load it."""
+"""A model for MLX, and why a built-in worker would surely fail to load it, as far as its entry and its files show."""
 
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,15 @@ from router.config.resolved import absolute
 from router.models import blas, weights
 from router.models.sources import hub
 from workers.contract import backends, speech, vectors
+from workers.contract.installing import install_step
 from workers.contract.options import FOLDER_OPTIONS, OPTIONS
-from workers.contract.speech import SEPARATION_KEYS
 
 _TEXT_KINDS = ("chat", "vlm", "embedding", "rerank")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", ".model", ".tiktoken", ".spm", ".py")
+_VISION_WEIGHT = re.compile(
+    r"vis(ion|ual)|image|img|patch|vit\b|vpm|clip|siglip|projector|connector|aligner|multi_?modal"
+)
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
-
-# Many speech models are built on a language model and declare themselves as one, so that only the name tells.
-_NAMES = {
-    "stt": frozenset({"asr", "stt"}),
-    "tts": frozenset({"tts", "orpheus", "outetts", "soprano", "vyvotts", "maya1"}),
-}
-# The many fine-tunes of Orpheus and VyvoTTS have other names, but keep the 28,672 sound tokens that those add to
-# Llama's and Qwen3's vocabularies, and may pad them.
-_SOUND_VOCABULARIES = {"llama": range(156_938, 157_057), "qwen3": range(180_351, 180_481)}
 
 
 @dataclass(frozen=True)
@@ -35,6 +30,14 @@ class Checkpoint:
     name: str  # the last part of its hub id or folder
     config: dict[str, Any]
     files: list[Path]  # its weights
+
+    @cached_property
+    def has_vision(self) -> bool:
+        """A conversion for text alone keeps the `vision_config` of the model that it came from, but not the weights."""
+        if not isinstance(self.config.get("vision_config"), dict):
+            return False
+        names = [name for path in self.files for name in weights.tensors(path)]
+        return any(map(_VISION_WEIGHT.search, names)) or not any("embed_tokens" in name for name in names)
 
 
 def lacks(checkpoint: Checkpoint, kind: str | None) -> str | None:
@@ -57,6 +60,9 @@ def to_fetch(checkpoint: Checkpoint, kind: str | None) -> speech.Processor | Non
 
 def warnings(model: Model, checkpoint: Checkpoint, kind: str | None) -> tuple[str, ...]:
     """What is amiss in its entry, though it will load."""
+    if kind == "chat" and not model.entry.kind and checkpoint.has_vision and not backends.has_extra("vlm"):
+        choice = f"To keep it so, set `kind: chat`. For images, install the extra with: {install_step('vlm')}"
+        return (f"it runs as a chat model, without images, only until the vlm extra is installed. {choice}",)
     if kind is None or kind in _TEXT_KINDS:
         return ()
     return tuple(speech.warnings(kind, checkpoint.config, checkpoint.name, _own_options(model)))
@@ -142,34 +148,3 @@ def _is_cut(path: Path) -> bool:
     with path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 256))
         return not file.read().rstrip().endswith(b"}")
-
-
-def detect(folder: Path, config: dict[str, Any], name: str) -> str | None:
-    """`name` is the last part of the hub id or folder. Parent folders say nothing about a model."""
-    model_type = backends.architecture(config) or ""
-    classes = str(config.get("architectures") or "")
-    words = set(re.split(r"[^a-z0-9]+", name.lower()))
-    runs_as_chat = model_type in backends.model_types("chat")
-    is_language_model = "ForCausalLM" in classes or "LMHead" in classes or (runs_as_chat and not classes)
-    if config.keys() >= SEPARATION_KEYS:
-        return "separation"
-    if "ForSequenceClassification" in classes or words & {"rerank", "reranker"}:
-        return "rerank"
-    if (folder / "modules.json").exists() or words & {"embed", "embedding", "embeddings"}:
-        return "embedding"
-    clues = {model_type} if model_type else words
-    audio = [kind for kind in _NAMES if clues & backends.model_types(kind)]
-    if named := [kind for kind in audio if words & _NAMES[kind]]:
-        audio = named
-    if len(audio) == 1 and (named or not runs_as_chat):
-        return audio[0]
-    if "vision_config" in config and not (audio and not runs_as_chat):
-        return "chat" if runs_as_chat and not backends.has_extra("vlm") else "vlm"
-    if config.get("vocab_size") in _SOUND_VOCABULARIES.get(model_type, ()):
-        return "tts"
-    if (is_language_model and words & _NAMES["tts"]) or (model_type == "llama" and "acoustic_dim" in config):
-        return "tts"
-    if (is_language_model and runs_as_chat) or (not audio and (is_language_model or runs_as_chat)):
-        only_vlm_has_it = not runs_as_chat and model_type in backends.model_types("vlm")
-        return "vlm" if only_vlm_has_it and "model_file" not in config else "chat"
-    return None

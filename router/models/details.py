@@ -50,7 +50,7 @@ def describe(folder: Path, config: dict[str, Any], files: list[Path], options: d
         parameter_count=counts.total(),
         quantization=f"Q{bits}" if bits else counts.most_common(1)[0][0] if counts else "",
         # Many models share a template, and a thousand copies of it would show in the router's size.
-        template=sys.intern(str(options.get("chat_template") or _template(folder, tokenizer))),
+        template=sys.intern(str(options.get("chat_template") or chat_template(folder, tokenizer))),
         fills_in=bool(_FILL_IN_TOKEN.search(str(tokens))),
         sees_images="vision_config" in config,
     )
@@ -107,9 +107,11 @@ def _read_optional(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _template(folder: Path, tokenizer: dict[str, Any]) -> str:
+def chat_template(folder: Path, tokenizer: dict[str, Any] | None = None) -> str:
+    """`tokenizer` is its tokenizer_config.json, where that has been read already."""
     with contextlib.suppress(OSError):
         return (folder / "chat_template.jinja").read_text("utf-8", "replace")
+    tokenizer = tokenizer or _read_optional(folder / "tokenizer_config.json")
     template = tokenizer.get("chat_template") or _read_optional(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):  # several by name, such as `default` and `tool_use`
         return "\n".join(str(each.get("template", "")) for each in template if isinstance(each, dict))

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from router.config import Model
 from router.models import command, details, gguf, llama_cpp, weights
-from router.models.checkpoint import Checkpoint, detect, lacks, to_fetch, warnings, why_not, why_not_entry
+from router.models.checkpoint import Checkpoint, lacks, to_fetch, warnings, why_not, why_not_entry
 from router.models.details import Details
+from router.models.kind import detect
 from router.models.sources import hub
 from router.models.weights import Weights
 from workers.contract import backends
@@ -83,7 +84,7 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
     checkpoint = _read_checkpoint(folder, source, is_local=bool(model.folder)) if folder else None
     kind = model.entry.kind
     if checkpoint and not kind:
-        kind = detect(checkpoint.folder, checkpoint.config, own_name(Path(source).name, checkpoint.folder))
+        kind = detect(checkpoint)
     # Another program may have fetched only the files that it wanted.
     is_partial = checkpoint and not model.folder and lacks(checkpoint, kind)
     if checkpoint is None or (is_partial and not hub.whole_mark(source, checkpoint.folder.name).exists()):

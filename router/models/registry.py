@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from router.config import Config, Model
 from router.errors import ApiError
 from router.memory.learned import Learned
-from router.models import blas, details, llama_cpp
+from router.models import blas, defaults, details, llama_cpp
 from router.models.discovery import Discovery
 from router.models.locate import Located, NoSuchModel, locate, locate_all, why_unusable
 from router.models.names import Names, Target, kinds_serving, listed_models
@@ -48,14 +48,18 @@ def prepare(config: Config, learned: Learned, known: Mapping[str, tuple[str, Loc
         if name in models and models[name].identity == identity
     }
     found = locate_all(model for name, model in models.items() if name not in located)
-    fresh = {name: files for name, files in found.items() if isinstance(files, Located)}
-    located |= fresh
+    located |= {name: files for name, files in found.items() if isinstance(files, Located)}
     sizing = Sizing(config, learned, located)
     sizing.check_pins()
     problems = {name: problem for name, files in found.items() if (problem := why_unusable(files))}
-    warnings = [f"{name}: {warning}" for name, files in fresh.items() for warning in files.warnings]
+    warnings = [each for name, model in models.items() for each in _warnings(model, located.get(name))]
     profiles = {name: sizing.profile(model, located.get(name)) for name, model in models.items() if not model.entry.url}
     return Prepared(models, Names(config, models.values()), located, problems, warnings, sizing, profiles)
+
+
+def _warnings(model: Model, files: Located | None) -> list[str]:
+    ignored = defaults.ignored(model, (files and files.kind) or model.entry.kind)
+    return [f"{model.name}: {warning}" for warning in (*(files.warnings if files else ()), *ignored)]
 
 
 class Registry:
@@ -69,6 +73,7 @@ class Registry:
         self._published: dict[str, Profile] = {}
         self._discovery: Discovery | None = None
         self._discovered: set[str] = set()
+        self._warned: set[str] = set()  # so that a reload repeats none
         self._has_forgotten = False  # a discovered model, which the next search may find unchanged
 
     async def apply(self, config: Config) -> None:
@@ -79,8 +84,8 @@ class Registry:
         changed = await asyncio.to_thread(new.changed_from, published)
         for name, problem in new.problems.items():
             log.warning("%s can't be loaded: %s", name, problem)
-        for warning in new.warnings:
-            log.warning("%s", warning)
+        self._warned.intersection_update(new.warnings)
+        self._warn(new.warnings)
         self._keep_unlisted(new.names, new.models)
         # The loop went on while the thread worked, so what was read or learned of a model meanwhile is the newer.
         newer = {name for name, profile in self._published.items() if profile is not published.get(name)}
@@ -184,6 +189,12 @@ class Registry:
             raise NoSuchModel("it is no longer on disk. `mlx-swap pull` fetches it again")
         return None if files and files.to_fetch and not files.damage else files
 
+    def _warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
+
     def _keep_unlisted(self, names: Names, models: dict[str, Model]) -> None:
         """Add the models that clients have named, where a new configuration still allows them."""
         for name, old in self.models.items():
@@ -236,6 +247,8 @@ class Registry:
             self.located[name] = _as_kind(files, old.kind)
         else:
             self.located[name] = files
+        if files:
+            self._warn(_warnings(self.models[name], self.located[name]))
         if self.located.get(name) != old:
             self.publish(name)
 

@@ -114,3 +114,9 @@ def test_it_warns_of_all_that_the_entries_and_the_files_show(check, tmp_path):
     causes += ["ears: the option 'beem' has no effect"]
     warnings = check(text).stderr.splitlines()
     assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
+
+
+def test_it_names_a_default_that_the_worker_would_ignore(check):
+    text = "models: {a: {model: nobody/absent, kind: chat, system: Hi, aliases: {b: {max_token: 5}}}}"
+    [warning] = check(text, "--strict", status=1).stderr.splitlines()
+    assert "a: the default 'max_token' of the alias 'b' is ignored" in warning and "'max_tokens'?" in warning

@@ -110,5 +110,77 @@ def test_without_all_of_its_extra_kokoro_is_refused_with_the_install_step_before
 
 def test_without_the_vlm_extra_gemma_runs_as_chat_and_an_embedder_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(backends.EXTRA_MODULES, "vlm", ("not_an_installed_package",))
-    assert located(write(tmp_path / "gemma-3", GEMMA)).kind == "chat"
+    gemma = located(write(tmp_path / "gemma-3", GEMMA))
+    assert gemma.kind == "chat" and "only until the vlm extra is installed" in gemma.warnings[0]
+    assert not located(gemma.folder, kind="chat").warnings
     assert "need the vlm extra" in located(write(tmp_path / "an-embedding", QWEN)).damage
+
+
+def write_chat(folder, config, added_tokens=20):
+    write(folder, config)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    tokenizer = {"added_tokens": [{"id": n, "content": f"<{n}>"} for n in range(added_tokens)], "normalizer": None}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["embed", "my-embedding-tests", "reranker", "tts-helper", "orpheus", "asr-cleanup"])
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [(LLAMA | {"vocab_size": 49152}, "chat"), (QWEN | {"vocab_size": 151936}, "chat"), (GEMMA, "vlm")],
+    ids=["llama", "qwen3", "gemma3"],
+)
+def test_a_chat_model_is_one_whatever_its_folder_is_called(tmp_path, name, config, kind):
+    assert located(write_chat(tmp_path / name, config)).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "added_tokens", "kind"),
+    [
+        ("Qwen3-Embedding-0.6B-8bit", QWEN | {"vocab_size": 151669}, 26, "embedding"),
+        ("Qwen3-Reranker-0.6B", QWEN | {"vocab_size": 151669}, 26, "rerank"),
+        (
+            "Qwen3-VL-Reranker-2B",
+            declares("qwen3_vl", "Qwen3VLForConditionalGeneration", vision_config={}),
+            26,
+            "rerank",
+        ),
+        ("Llama-OuteTTS-1.0-1B", LLAMA | {"vocab_size": 134400}, 6000, "tts"),
+        ("Soprano-80M", QWEN | {"vocab_size": 8192}, 4, "tts"),
+    ],
+)
+def test_the_name_decides_where_a_chat_template_is_only_inherited(tmp_path, name, config, added_tokens, kind):
+    assert located(write_chat(tmp_path / name, config, added_tokens)).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "module", "kind"),
+    [
+        ("reranker-baseline", declares("bert", "BertModel"), "Pooling", "embedding"),
+        ("embed", declares("bert", "BertForSequenceClassification"), None, "rerank"),
+        ("renamed", QWEN, "LogitScore", "rerank"),
+        ("renamed", declares("gemma3_text", "Gemma3TextModel", use_bidirectional_attention=True), None, "embedding"),
+        ("embed", {"model_type": "whisper"}, None, "stt"),
+        ("embed", LLAMA | {"vocab_size": 156940}, None, "tts"),
+    ],
+)
+def test_no_name_overrules_the_files_of_another_kind(tmp_path, name, config, module, kind):
+    folder = write(tmp_path / name, config)
+    if module:
+        (folder / "modules.json").write_text(
+            json.dumps([{"type": f"sentence_transformers.models.{module}", "path": ""}])
+        )
+    assert located(folder).kind == kind
+
+
+@pytest.mark.parametrize("has_extra", [True, False])
+@pytest.mark.parametrize("config", [GEMMA, LLAMA | {"vision_config": None}], ids=["converted for text", "null"])
+def test_a_model_without_weights_for_images_is_chat_with_or_without_the_vlm_extra(
+    tmp_path, monkeypatch, has_extra, config
+):
+    monkeypatch.setitem(backends.EXTRA_MODULES, "vlm", ("json" if has_extra else "not_an_installed_package",))
+    tensor = {"dtype": "F16", "shape": [4], "data_offsets": [0, 8]}
+    header = json.dumps({"language_model.model.embed_tokens.weight": tensor}).encode()
+    folder = write(tmp_path / "gemma-3-text", config)
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    assert (located(folder).kind, located(folder).warnings) == ("chat", ())
