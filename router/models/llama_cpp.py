@@ -6,16 +6,19 @@ import os
 from pathlib import Path
 
 from router.config import Model
+from router.config.resolved import digest
 from router.config.variables import PORT, PROMPT_STORE
 from router.errors import did_you_mean
-from router.models import blas, gguf, hub, weights
+from router.models import blas, gguf, weights
 from router.models.command import LLAMA_SERVER
+from router.models.sources import hub
 
 # llama-server takes the whole context's cache at its start, so a model's own limit could cost many times its weights.
 DEFAULT_CONTEXT = {"chat": 32768, "embedding": 2048, "rerank": 2048}
 _OPTIONS = ("context_length",)
 _KIND_FLAGS = {"embedding": "--embeddings", "rerank": "--reranking"}
 _RANK_POOLING = 4
+_CACHE_RAM = "LLAMA_ARG_CACHE_RAM"
 _CACHE_BYTES_PER_VALUE = 2
 
 
@@ -85,10 +88,20 @@ def _as_command(model: Model, file: Path) -> Model:
     else:
         command += ["--jinja", *(["--mmproj", str(projectors[0])] if projectors and kind == "vlm" else [])]
         command += ["--slot-save-path", PROMPT_STORE]
-    # By default it keeps up to 8 GB of earlier prompts in memory, which no estimate would cover.
-    env = {"LLAMA_ARG_CACHE_RAM": "0"} | entry.env
-    changes = {"model": None, "command": tuple(command), "kind": kind, "env": env, "apis": ("chat",)}
+    changes = {"model": None, "command": tuple(command), "kind": kind, "env": _environment(model), "apis": ("chat",)}
     return dataclasses.replace(model, entry=entry.model_copy(update=changes), folder=file)
+
+
+def _environment(model: Model) -> dict[str, str]:
+    """By default the server keeps up to 8 GB of earlier prompts beside its slots, which no estimate would cover.
+
+    A user may turn that on, but it can't be emptied or kept apart. So it is off with several keys, and with one it is
+    tied to that key: a reload that changes the key changes the entry, which replaces the server.
+    """
+    env, keys = {_CACHE_RAM: "0"} | model.entry.env, model.key_digests
+    if len(keys) > 1:
+        return env | {_CACHE_RAM: "0"}
+    return env | {"MLX_SWAP_CACHE_OWNER": digest(*keys)} if keys and env[_CACHE_RAM] != "0" else env
 
 
 def _is_one_family(file: Path) -> bool:
@@ -100,9 +113,10 @@ def _is_one_family(file: Path) -> bool:
 
 def _kind(header: gguf.Header, name: str, has_projector: bool) -> str:
     pooling = header.number("pooling_type")
-    if pooling == _RANK_POOLING or "rerank" in name:
+    is_encoder = pooling or "bert" in header.architecture
+    if pooling == _RANK_POOLING or (is_encoder and "rerank" in name):
         return "rerank"
-    if pooling or "bert" in header.architecture:
+    if is_encoder:
         return "embedding"
     return "vlm" if has_projector else "chat"
 

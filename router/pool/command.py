@@ -6,11 +6,11 @@ import aiohttp
 
 from router.config.schema import Entry
 from router.config.variables import PORT, PROMPT_STORE
-from router.models.plan import LoadPlan
+from router.models import llama_cpp
+from router.models.sizing import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.slots import Slots
+from router.pool.slots import Slots, SlotsWorker
 from router.pool.store import SaveTotals
-from router.pool.worker import Worker
 from router.processes.process import Process
 
 # The pause between probes is this share of the time waited so far, which bounds what probing adds to any start.
@@ -21,40 +21,44 @@ PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 DAEMON_POLL_SECONDS = 0.5
 
 
-class CommandWorker(Worker):
+class CommandWorker(SlotsWorker):
     _port = 0
     _last_probe = ""
-    _slots: Slots | None = None
 
     async def launch(self, plan: LoadPlan) -> None:
         entry, launcher = plan.model.entry, self.around.launcher
         self._port = launcher.take_port()
         self.endpoint = Endpoint.tcp(f"http://127.0.0.1:{self._port}")
-        folder = None
-        if any(PROMPT_STORE in word for word in (*(entry.command or ()), *entry.env.values())):
-            if entry.prompt_store and (folder := await self.around.store.folder_for(self.name)):
-                self._slots = Slots(self, plan.model, folder)
+        words, folder = list(entry.command or ()), None
+        wants_store = any(PROMPT_STORE in word for word in (*words, *entry.env.values()))
+        if wants_store or llama_cpp.is_served(plan.model):
+            if not wants_store:
+                words += ["--slot-save-path", PROMPT_STORE]  # without it, llama-server won't erase a slot either
+            elif entry.prompt_store:
+                folder = await self.around.store.folder_for(self.name)
+            if folder or llama_cpp.is_served(plan.model):
+                self.slots = Slots(self, plan.model, folder)
             # llama-server won't start without the folder, even when nothing is to be saved there.
             folder = folder or launcher.make_folder(self.owner)
 
         def fill(word: str) -> str:
             return word.replace(PORT, str(self._port)).replace(PROMPT_STORE, str(folder))
 
-        command = [fill(word) for word in entry.command or ()]
+        command = [fill(word) for word in words]
         env = {name: fill(value) for name, value in entry.env.items()}
         self.process = Process(launcher, self.owner, command, env, plan.model.base, self.take_lines)
 
     async def load(self, plan: LoadPlan) -> None:
         await self._wait_until_healthy(plan.model.entry)
-        if self._slots:
-            await self._slots.restore()
+        if self.slots:
+            await self.slots.restore()
 
     async def save_prompts(self, seconds: float) -> SaveTotals:
-        return await self._slots.save(seconds) if self._slots else SaveTotals()
+        return await self.slots.save(seconds) if self.slots else SaveTotals()
 
     async def forget_prompts(self) -> None:
-        if self._slots:
-            await self._slots.erase()
+        if self.slots:
+            await self.slots.erase()
 
     async def _wait_until_healthy(self, entry: Entry) -> None:
         assert self.endpoint

@@ -12,6 +12,7 @@ from tests.bench.common import quick_command
 from tests.support.gguf import smollm_gguf
 from tests.support.router import Router, files_under, is_running, wait_for
 from tests.support.tiny_gguf import write_gguf
+from workers.contract import prompt_store
 
 pytestmark = pytest.mark.slow
 
@@ -176,4 +177,4 @@ def test_a_named_folder_keeps_the_conversation_over_a_restart(router, llama):
     assert router.process.wait(60) == 0
     router.start()
     assert ask(router)[::2] == (text, 1)
-    assert saved(router)[0].is_relative_to(router.folder / "kept" / "v1")
+    assert saved(router)[0].is_relative_to(router.folder / "kept" / prompt_store.VERSION)
