@@ -28,6 +28,8 @@ models:
 
   assistant:
     model: mlx-community/Qwen3-4B-Instruct-2507-4bit
+    system: Your answers are read aloud. Keep them short, with no lists or markup.
+    defaults: {max_tokens: 500}    # otherwise an answer ends only when the model stops, or at its context
     preload: true
     idle_ttl: 1h
 

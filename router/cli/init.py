@@ -30,7 +30,8 @@ _TOP = """\
 # allow_unlisted: [mlx-community/*]   # let clients have these downloaded by naming them
 """
 _MODELS = """
-# The names that clients send. Under one, `aliases: [other-name]` gives it more, and `pinned: true` keeps it loaded.
+# The names that clients send. Under one, `aliases: [other-name]` gives it more, `pinned: true` keeps it loaded,
+# `system: Be brief.` is its system prompt, and `defaults: {temperature: 0}` replaces its own sampling.
 """
 _EXAMPLE = """\
 models: {}

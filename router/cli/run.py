@@ -183,7 +183,10 @@ def _answer(client: Client, model: str, messages: list[dict[str, str]], question
     if not reply["content"].endswith("\n"):
         say()
     if cut_short:
-        say("The answer stopped at its limit of tokens or memory.", err=True)
+        say(
+            "The answer was cut short: it reached the end of the context, a `max_tokens` or the memory budget.",
+            err=True,
+        )
 
 
 def _choices(client: Client, model: str, messages: list[dict[str, str]]) -> Generator[dict[str, Any], None, None]:
@@ -196,7 +199,8 @@ def _choices(client: Client, model: str, messages: list[dict[str, str]]) -> Gene
         except (ValueError, TypeError) as cause:
             raise ClientError(f"{model!r} sent something that is no part of an answer: {data[:200]}") from cause
         if error := chunk.get("error"):
-            raise ClientError(str(error.get("message") if isinstance(error, dict) else error))
+            error = error if isinstance(error, dict) else {"message": error}
+            raise ClientError(str(error.get("message")), error.get("code"))
         yield from (chunk.get("choices") or [])[:1]
     raise ClientError(f"The answer of {model!r} broke off.")
 

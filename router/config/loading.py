@@ -129,5 +129,7 @@ def _explain(error: ErrorDetails) -> Problem:
         return Problem(key, f"unknown key.{did_you_mean(_PEERS_WORDS.get(name, name), here.model_fields)}")
     if error["type"] == "model_type" and len(key) == 2 and key[1] in Entry.model_fields | Settings.model_fields:
         return Problem(key, "this is indented like a model's name. Indent it under its model, or not at all")
+    if error["type"] == "string_type" and error["input"] is None:
+        return Problem(key, 'this is blank. Give it a value, write "" for empty text, or remove the line')
     message = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
     return Problem(key, message.replace("Input should be", "must be"))

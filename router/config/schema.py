@@ -1,10 +1,12 @@
 """Every key of the registry, and the types of value that they take. config/ has the JSON Schema made from these."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -25,6 +27,12 @@ from workers.contract.kinds import KINDS
 _ON = ("on", "yes", "true", "1")
 _OFF = ("off", "never", "none", "no", "false")
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number", "boolean"]})
+
+NUMBER_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "n", "speed", "pitch", "dimensions", "top_n"}
+NUMBER_FIELDS |= {"max_tokens", "max_completion_tokens", "max_output_tokens", "thinking_budget", "top_logprobs"}
+NUMBER_FIELDS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+_SWITCH_FIELDS = {"enable_thinking", "stream", "parallel_tool_calls", "word_timestamps", "return_documents"}
+_NUMBER = re.compile(r"[-+]?(\d{1,20}\.?|\d{0,20}\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
 
 PRIORITIES = ("high", "normal", "low")
 APIS = ("chat", "responses", "messages", "ollama")
@@ -119,6 +127,20 @@ Apis = Annotated[
 ]
 
 
+def _typed(fields: dict[str, Any]) -> dict[str, Any]:
+    """Well-known request fields get their type however it is written: `"2000"`, `.7`, `off`, or by a variable."""
+    typed = dict(fields)
+    for name, value in fields.items():
+        word = value.strip().lower() if isinstance(value, str) else ""
+        if name in NUMBER_FIELDS and _NUMBER.fullmatch(word):
+            typed[name] = int(word) if word.lstrip("+-").isdigit() else float(word)
+        elif name in _SWITCH_FIELDS and word in (*_ON, *_OFF, "0"):
+            typed[name] = word in _ON
+        elif name == "chat_template_kwargs" and isinstance(value, dict):
+            typed[name] = _typed(value)
+    return typed
+
+
 def _aliases(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: defaults or {} for name, defaults in value.items()}
@@ -128,8 +150,9 @@ def _aliases(value: Any) -> Any:
     return {name: {} for name in names}
 
 
+RequestFields = Annotated[dict[str, Any], AfterValidator(_typed)]
 Aliases = Annotated[
-    dict[str, dict[str, Any]],
+    dict[str, RequestFields],
     BeforeValidator(_aliases),
     WithJsonSchema({"type": ["array", "object", "string"], "additionalProperties": {"type": ["object", "null"]}}),
 ]
@@ -217,7 +240,7 @@ class Entry(Tuning):
     """A branch, tag or commit on the hub."""
     aliases: Aliases = {}
     """Other names for the same worker: a list, or a mapping from each name to its request defaults."""
-    defaults: dict[str, Any] = {}
+    defaults: RequestFields = {}
     """Request fields to add where the client sends none."""
     system: str | None = None
     """The system prompt of a conversation that has none. An alias may have its own."""

@@ -1,9 +1,9 @@
-"""The request defaults of an entry and its aliases that a built-in worker would ignore."""
+"""The request defaults of an entry and its aliases that a built-in worker would ignore, or refuse."""
 
 from collections.abc import Iterator
 
 from router.config import Model
-from router.config.schema import Entry
+from router.config.schema import NUMBER_FIELDS, Entry
 from router.errors import did_you_mean
 from workers.contract.kinds import REQUEST_FIELDS
 from workers.contract.options import OPTIONS
@@ -47,9 +47,11 @@ def ignored(model: Model, kind: str | None) -> Iterator[str]:
     for alias, fields in [(None, {"system": entry.system} | entry.defaults), *entry.aliases.items()]:
         for name, value in fields.items():
             is_priority = alias and name == "priority" and isinstance(value, str)
+            whose = f" of the alias {alias!r}" if alias else ""
             if not (value is None or is_priority or name.removesuffix("[]") in known):
-                whose = f" of the alias {alias!r}" if alias else ""
                 yield f"the default {name!r}{whose} {_verdict(name, kinds, known)}"
+            elif name in NUMBER_FIELDS and isinstance(value, str):
+                yield f"the default {name!r}{whose} must be a number, written like 2000 or 0.7"
 
 
 def _verdict(name: str, kinds: set[str], known: set[str]) -> str:

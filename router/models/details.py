@@ -97,6 +97,8 @@ def capabilities(kind: str | None, details: Details) -> tuple[str, ...]:
 
 
 def _length(value: Any) -> int | None:
+    if isinstance(value, str) and value.isdecimal():  # an option in quotes, or from a variable
+        value = float(value)
     return int(value) if type(value) in (int, float) and 1 <= value < _LONGEST_REAL_CONTEXT else None
 
 

@@ -91,3 +91,8 @@ def test_a_mistake_is_placed_and_explained(read, text, place, advice):
 def test_a_mistake_outside_the_file_names_its_variable_or_flag(read, sources, origin):
     with pytest.raises(ConfigError, match=f"^{origin}: idle_ttl: 'soon' is not a duration"):
         read("idle_ttl: 5", **sources)
+
+
+def test_a_blank_variable_is_told_how_to_be_empty(read):
+    with pytest.raises(ConfigError, match=r'registry.yaml:5: models.a.env.THREADS: this is blank.*write ""'):
+        read("models:\n  a:\n    model: a/b\n    env:\n      THREADS:\n")

@@ -172,3 +172,30 @@ def test_an_entry_can_borrow_from_another(read):
 def test_figures_are_printed_in_the_nearest_unit():
     assert list(map(format_size, (0, 999_900, 151 * 10**6, 999_900_000))) == ["0 B", "1 MB", "151 MB", "1.0 GB"]
     assert list(map(format_duration, (0.04, 2, 90, 900, 5400))) == ["40 ms", "2 s", "1m30s", "15m", "1h30m"]
+
+
+def test_a_well_known_default_has_its_type_however_it_is_written(read):
+    entry = (
+        read(
+            """
+        models:
+          a:
+            model: a/b
+            defaults:
+              max_tokens: "2000"
+              seed: ${SEED}
+              temperature: .7
+              enable_thinking: off
+              stop: "2000"
+              language: no
+            aliases:
+              b: {top_p: "0.9", chat_template_kwargs: {enable_thinking: No}}
+        """,
+            {"SEED": "9007199254740993"},
+        )
+        .models["a"]
+        .entry
+    )
+    numbers = {"max_tokens": 2000, "seed": 9007199254740993, "temperature": 0.7}
+    assert entry.defaults == numbers | {"enable_thinking": False, "stop": "2000", "language": "no"}
+    assert entry.aliases["b"] == {"top_p": 0.9, "chat_template_kwargs": {"enable_thinking": False}}

@@ -2,7 +2,6 @@
 
 import pytest
 
-from router.config import Sources, load
 from router.models.names import Names
 
 REGISTRY = """
@@ -23,11 +22,6 @@ models:
 """
 
 
-def read(tmp_path, text):
-    (tmp_path / "registry.yaml").write_text(text)
-    return load(Sources(tmp_path / "registry.yaml", environ={}))
-
-
 @pytest.mark.parametrize(
     ("name", "system", "defaults"),
     [
@@ -40,12 +34,12 @@ def read(tmp_path, text):
         ("other", "From the defaults.", {}),
     ],
 )
-def test_a_name_has_its_own_system_prompt_or_else_its_entrys(tmp_path, name, system, defaults):
-    target = Names(read(tmp_path, REGISTRY)).resolve(name)
+def test_a_name_has_its_own_system_prompt_or_else_its_entrys(read, name, system, defaults):
+    target = Names(read(REGISTRY)).resolve(name)
     assert (target.system, target.defaults) == (system, defaults)
 
 
-def test_a_system_prompt_is_no_reason_for_another_worker(tmp_path):
+def test_a_system_prompt_is_no_reason_for_another_worker(read):
     texts = ("models: {chat: {model: org/chat}}", REGISTRY, REGISTRY.replace("brief", "kind"))
-    models = [read(tmp_path, text).models["chat"] for text in texts]
+    models = [read(text).models["chat"] for text in texts]
     assert len({(model.identity, model.revision) for model in models}) == 1

@@ -66,3 +66,8 @@ async def test_the_log_names_each_once_when_a_reload_adds_it_or_the_files_arrive
     assert named() == ["voice"]
     await registry.apply(config(voice="a", temp=1))
     assert named() == ["voice", "temp"]
+
+
+def test_a_number_that_cannot_be_read_is_named():
+    [warning] = warnings("chat", defaults={"temperature": "0,7"})
+    assert "'temperature' must be a number" in warning

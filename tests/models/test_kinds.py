@@ -48,7 +48,7 @@ def test_clients_are_told_a_real_models_length_abilities_and_make():
     assert (chat.context_length, chat.capabilities) == (8192, ("completion", "tools"))
     assert (chat.details.parameter_size, chat.details.quantization, chat.details.family) == ("134.5M", "BF16", "llama")
     assert "vision" in eyes.capabilities and (vectors.context_length, vectors.capabilities) == (256, ("embedding",))
-    assert located(SMOLLM, options={"context_length": 512}).context_length == 512
+    assert {located(SMOLLM, options={"context_length": each}).context_length for each in (512, "512")} == {512}
     assert located(SMOLLM, kind="vlm").damage is None
 
 
