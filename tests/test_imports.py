@@ -64,6 +64,13 @@ def test_the_dialects_do_no_io():
     assert not top_level_imports("router/dialects") & {"aiohttp", "asyncio", "os", "pathlib", "socket", "tempfile"}
 
 
+def test_the_engines_planner_has_no_clock_and_neither_it_nor_the_cache_uses_mlx():
+    engine = ROOT / "workers/text/engine"
+    assert {name.split(".")[0] for name in imports_in(engine / "planner.py")} <= PURE_STDLIB | {"workers"}
+    for file in ("jobs.py", "interface.py", "cache/tree.py", "cache/store.py"):
+        assert not [name for name in imports_in(engine / file) if name.startswith("mlx")]
+
+
 SCHEDULER = [
     *sorted(ROOT.glob("router/scheduler/**/*.py")),
     ROOT / "router/units.py",

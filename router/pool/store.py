@@ -96,7 +96,8 @@ class StoreFolders:
         """Delete one model's entries, or all. Returns their number and size."""
         await self.settled()
         pattern = _folder_name(model) if model else "*/"
-        folders = (folder for store in self._stores() for folder in store.glob(pattern))
+        stores = (each for store in self._stores() for each in (store, *prompt_store.old_stores(store)))
+        folders = (folder for store in stores for folder in store.glob(pattern) if not folder.is_symlink())
         gone = await asyncio.to_thread(lambda: [each for folder in folders for each in prompt_store.clear(folder)])
         await self.tidy()
         return len(gone), sum(each.size_bytes for each in gone)
@@ -128,7 +129,7 @@ class StoreFolders:
         return self._auto_bytes.get(store, 0) if store else 0
 
     def _trim(self) -> int:
-        stores = [store for store in self._stores() if store.is_dir()]
+        stores = [store for store in self._stores() if store.is_dir() or prompt_store.old_stores(store)]
         return sum(prompt_store.trim(self._open(store), self._limit_of(store)) for store in stores)
 
     def _make_folder(self, model: str) -> Path:

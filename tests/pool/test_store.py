@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,9 +16,13 @@ from router.pool.store import StoreFolders
 from workers.contract import prompt_store
 
 
-def write(folder, name, size_bytes, limit_bytes=1000):
-    with prompt_store.writing(folder / f"{name}.prompt", size_bytes, limit_bytes) as file:
-        file.write(b"x" * size_bytes)
+def write(folder, name, size_bytes, limit_bytes=1000, used_at_ns=None):
+    """Whether there was room."""
+    with prompt_store.room_for(folder, [size_bytes], limit_bytes, used_at_ns or time.time_ns()) as count:
+        if count:
+            with prompt_store.appearing(folder / f"{name}.prompt", used_at_ns) as file:
+                file.write(b"x" * size_bytes)
+    return bool(count)
 
 
 def names(store):
@@ -48,23 +53,22 @@ def test_the_least_recently_used_entry_of_any_model_goes_first(tmp_path):
     assert names(tmp_path) == ["newer", "newest", "used"]
 
 
-def test_an_entry_that_can_never_fit_deletes_nothing(tmp_path):
+def test_an_entry_that_can_never_fit_or_is_older_than_the_rest_deletes_nothing(tmp_path):
     write(tmp_path / "a", "kept", 300)
-    with pytest.raises(prompt_store.TooLarge):
-        write(tmp_path / "a", "huge", 1001)
+    assert not write(tmp_path / "a", "huge", 1001)
+    assert not write(tmp_path / "a", "older", 800, used_at_ns=1)
     assert names(tmp_path) == ["kept"]
 
 
 def test_a_write_under_way_has_its_room_and_cannot_be_seen(tmp_path):
-    with prompt_store.writing(tmp_path / "a" / "slow.prompt", 700, 1000):
+    with prompt_store.room_for(tmp_path / "a", [700], 1000, 1), prompt_store.appearing(tmp_path / "a" / "slow.prompt"):
         assert not prompt_store.entries(tmp_path / "a")
-        with pytest.raises(prompt_store.TooLarge):
-            write(tmp_path / "b", "other", 700)
+        assert not write(tmp_path / "b", "other", 700)
     assert names(tmp_path) == ["slow"]
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path):
-    with pytest.raises(OSError, match="full"), prompt_store.writing(tmp_path / "a" / "x.prompt", 10, 1000) as file:
+    with pytest.raises(OSError, match="full"), prompt_store.appearing(tmp_path / "a" / "x.prompt") as file:
         file.write(b"half")
         raise OSError("the disk is full")
     assert not names(tmp_path)
@@ -73,7 +77,7 @@ def test_a_write_that_fails_leaves_nothing(tmp_path):
 def test_what_a_killed_writer_left_is_swept(tmp_path):
     script = f"""if True:
         import os, pathlib, workers.contract.prompt_store as store
-        with store.writing(pathlib.Path({str(tmp_path)!r}, "a", "x.prompt"), 10, 1000):
+        with store.appearing(pathlib.Path({str(tmp_path)!r}, "a", "x.prompt")):
             os.kill(os.getpid(), 9)"""
     subprocess.run([sys.executable, "-c", script], check=False)
     assert [path.suffix for path in tmp_path.glob("*/*")] == [".partial"]
@@ -119,6 +123,18 @@ async def test_a_named_store_is_found_by_the_next_router_and_cut_to_its_limit(op
     successor = open_store(prompt_store_dir="kept", prompt_store_size="2MB")
     await successor.tidy()
     assert (successor.size_bytes, names(folder.parent)) == (2_000_000, ["b", "c"])
+
+
+async def test_a_store_of_the_first_format_is_counted_goes_first_and_is_forgotten(open_store, tmp_path):
+    store = open_store(prompt_store_dir="kept", prompt_store_size="3MB")
+    folder = await store.folder_for("a")
+    write(folder, "new", 1_000_000, 10**9, used_at_ns=1)
+    (old := tmp_path / "kept" / "v1" / folder.name).mkdir(parents=True)
+    for name in "abc":
+        (old / f"{name}.prompt").write_bytes(b"x" * 1_000_000)
+    await store.tidy()
+    assert (store.size_bytes, names(folder.parent), len(names(old.parent))) == (3_000_000, ["new"], 2)
+    assert (await store.forget("a"), store.size_bytes, names(old.parent)) == ((3, 3_000_000), 0, [])
 
 
 @pytest.mark.parametrize(("free_gb", "limit_gb"), [(50, 5), (900, 20)])

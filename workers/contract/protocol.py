@@ -14,7 +14,7 @@ From the router:
 From the worker:
 
     warmed {working_set_bytes}                            no import is left to do
-    ready {working_set_bytes}                             weights in memory, socket listening
+    ready {working_set_bytes, device}                     weights in memory, socket listening; on `gpu` or `cpu`
     progress                                              tokens or audio were produced
     want {serial, bytes, least_bytes, cached_bytes, waiting}       it asks for a charge; `waiting` requests are held up
     rest {serial, bytes, cached_bytes}                    it is idle at this size, and gives up the rest of its charge

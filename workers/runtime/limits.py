@@ -55,11 +55,6 @@ def working_set_bytes() -> int | None:
     return int(mx.device_info()["max_recommended_working_set_size"])
 
 
-def fuses_attention(head_size: int) -> bool:
-    """Metal computes attention for heads of some sizes without ever holding the scores."""
-    return mx.metal.is_available() and head_size in (64, 80, 128)
-
-
 def begin_load(wired_limit_bytes: int) -> None:
     """With a limit of 0, nothing is ever wired."""
     global _bytes_before_load

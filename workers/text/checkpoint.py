@@ -1,12 +1,8 @@
-"""What a model's files say about it, and the settings that follow."""
+"""What a model's config.json says about it."""
 
 import json
 from pathlib import Path
 from typing import Any
-
-import mlx.core as mx
-
-MIN_PROMPT_CACHE_BYTES = 256 * 2**20
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 
@@ -27,25 +23,3 @@ def context_tokens(config: dict[str, Any]) -> int | None:
     if not isinstance(factor, int | float):
         return int(length)
     return int(max(length, factor * (scaling.get("original_max_position_embeddings") or length)))
-
-
-def local_folder(option: str, name: str | None) -> str | None:
-    """The folder that an option names. Given anything else, the backends would download in the middle of a load."""
-    if name is None:
-        return None
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        raise ValueError(f"the option {option} must name a local folder, and {folder.absolute()} is not one.")
-    return str(folder.absolute())
-
-
-def prompt_cache_bytes(folder: str, configured_bytes: int | None) -> int:
-    """The cache counts toward the worker's charge, so by default it stays in proportion to the model."""
-    if configured_bytes is not None:
-        return configured_bytes
-    return max(MIN_PROMPT_CACHE_BYTES, sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) // 2)
-
-
-def prefill_step_tokens(configured_tokens: int | None) -> int:
-    """Progress is reported, and a departed client noticed, only between steps, so on a CPU they must be short."""
-    return configured_tokens or (2048 if mx.metal.is_available() else 128)

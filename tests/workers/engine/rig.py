@@ -76,7 +76,7 @@ class Rig:
             self.resting_bytes = self.host.memory.held_bytes()
             self.host.memory.begin(self.resting_bytes)
             self.allow(room_bytes)
-            self.engine._loop.post(self.engine._floor.room.rest)
+            self.host.post(self.engine._rest)
             self.save()
 
     def allow(self, room_bytes, most_room_bytes=None, make_way=False):
@@ -86,7 +86,7 @@ class Rig:
             self._answer([{"serial": 0, "bytes": self.resting_bytes}, *self.said("want", "rest")][-1])
 
     def _answer(self, question):
-        granted = min(question["bytes"], self.limit_bytes)
+        granted = min(max(question["bytes"], question.get("least_bytes", 0)), self.limit_bytes)
         make_way = self.make_way and question.get("waiting", 0) > 0
         self.host.memory.allow(question["serial"], granted, self.most_bytes, False, make_way)
 
@@ -108,7 +108,7 @@ class Rig:
     def paused(self):
         """A block in which orders pile up, so that the engine meets them all at once."""
         gate = threading.Event()
-        self.engine._loop.post(gate.wait)
+        self.host.post(gate.wait)
         try:
             yield
         finally:
@@ -124,8 +124,8 @@ class Rig:
 
     def __exit__(self, *_):
         self.host.stopping.set()
-        self.engine._stop()
-        self.engine._thread.join(60)
+        self.host.post(lambda: None)
+        self.engine._thread._thread.join(60)
         self._ours.shutdown(socket.SHUT_RDWR)
         self._listener.join()
         self._ours.close()

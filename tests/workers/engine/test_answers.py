@@ -126,6 +126,25 @@ def test_a_cache_is_quantized_once_it_is_long_enough(kind, checkpoint, reference
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("start", [0, 45, 100])
+def test_a_quantized_cache_changes_no_answer(kind, start, checkpoint):
+    settings = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": start, "prefill_step_size": 32}
+    turns = [prompt(30), prompt(70), prompt(130), prompt(40) + prompt(9, 1), prompt(110) + prompt(9, 2)]
+    with Rig(checkpoint(), kind, prompt_cache_bytes=0, **settings) as rig:
+        cold = [rig.ask(tokens, 12).tokens for tokens in turns]
+    with Rig(checkpoint(), kind, **settings) as rig:
+        warm = [(answer.tokens, answer.last.cached_tokens) for answer in map(rig.ask, turns, [12] * 5)]
+    assert [tokens for tokens, _ in warm] == cold
+    assert [cached for _, cached in warm] == [0, 30, 70, 40, 110]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_key_has_a_cache_of_its_own(kind, checkpoint):
+    with Rig(checkpoint(), kind) as rig:
+        assert [rig.ask(prompt(40), key=key).last.cached_tokens for key in ("a", "b", "", "a")] == [0, 0, 0, 39]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_no_more_run_at_once_than_decode_concurrency(kind, checkpoint):
     with Rig(checkpoint(), kind, decode_concurrency=2) as rig:
         with rig.paused():

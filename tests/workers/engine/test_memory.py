@@ -1,4 +1,4 @@
-"""What the engine does when the router grants too little. The sizes here are MLX's own count, which is exact.
+"""What the engine does when the router grants too little. The sizes here are MLX's and the cache's exact counts.
 
 `tests/e2e/test_budget_inside.py` has the same on real models, as the operating system sees it.
 """
@@ -12,7 +12,7 @@ from tests.support.router import wait_for
 from tests.workers.engine.rig import Rig, prompt
 from tests.workers.engine.tiny import WIDE
 from workers.runtime.allowance import Allowance, HandedBack
-from workers.text.engine.headroom import POOL_BYTES
+from workers.text.engine.charge import POOL_BYTES
 from workers.text.engine.interface import Ended, Token
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,10 @@ MB = 2**20
 
 @pytest.fixture(autouse=True)
 def _exact_sizes(monkeypatch):
-    monkeypatch.setattr(Allowance, "held_bytes", staticmethod(lambda: mx.get_active_memory() + mx.get_cache_memory()))
+    def held_bytes(memory):
+        return mx.get_active_memory() + mx.get_cache_memory() + memory.count_cached()
+
+    monkeypatch.setattr(Allowance, "held_bytes", held_bytes)
 
 
 @pytest.fixture(scope="module")
@@ -175,17 +178,20 @@ def test_a_request_waits_for_room_that_another_model_has(wide):
         assert answer.tokens
 
 
-def test_making_way_hands_back_what_has_not_begun_and_ends_what_cannot_go_on(wide):
+def test_making_way_hands_back_what_has_not_begun_and_sets_the_rest_aside_with_the_weights(wide, reference):
     with Rig(wide, room_bytes=500 * MB) as rig:
         rig.allow(POOL_BYTES + 21 * MB, most_room_bytes=500 * MB)
         with rig.paused():
-            begun, waiting = rig.ask(prompt(3), None), rig.ask(prompt(3, 1))
+            begun, waiting = rig.ask(prompt(3), 80), rig.ask(prompt(3, 1))
         wait_for(lambda: is_waiting(rig) == 2)
         assert isinstance(begun.events[-1], Token)
         rig.allow(POOL_BYTES + 21 * MB, most_room_bytes=500 * MB, make_way=True)
         assert isinstance(waiting.last.error, HandedBack)
         assert not waiting.is_admitted
-        assert begun.last.reason == "length"
+        wait_for(lambda: rig.host.memory.held_bytes() < rig.resting_bytes - MB)
+        assert 0 < len(begun.so_far) < 80
+        rig.allow(500 * MB)
+        assert begun.tokens == reference(wide, prompt(3), 80)
 
 
 def test_a_lower_prompt_gives_up_its_memory_to_higher_work(wide, reference):
@@ -193,7 +199,7 @@ def test_a_lower_prompt_gives_up_its_memory_to_higher_work(wide, reference):
         high, read = [], rig.engine._backend.read
 
         def watched(jobs, stops):
-            if stops == [32] and not high:
+            if stops == (32,) and not high:
                 high.append(rig.ask(prompt(5, 1), 2, priority="high"))
             return read(jobs, stops)
 

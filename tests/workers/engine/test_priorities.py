@@ -1,5 +1,5 @@
 from tests.workers.engine.rig import Rig, prompt
-from workers.text.engine import admission, prefill
+from workers.text.engine import planner
 from workers.text.engine.interface import Admitted, Token
 
 
@@ -43,8 +43,7 @@ def test_a_lower_prompt_is_not_read_until_higher_work_has_ended(checkpoint, refe
 
 
 def test_lower_work_that_has_waited_long_enough_goes_on(checkpoint, monkeypatch):
-    monkeypatch.setattr(prefill, "AGING_SECONDS", 1e-9)
-    monkeypatch.setattr(admission, "AGING_SECONDS", 1e-9)
+    monkeypatch.setattr(planner, "AGING_SECONDS", 1e-9)
     with Rig(checkpoint(), prefill_step_size=16) as rig:
         assert ("low", True) in read_beside_higher_work(rig)[2]
     with Rig(checkpoint(), decode_concurrency=1) as rig:

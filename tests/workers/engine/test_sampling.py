@@ -10,7 +10,7 @@ import pytest
 from tests.workers.engine.rig import Rig, prompt
 from tests.workers.engine.tiny import VOCABULARY
 from workers.runtime.errors import WorkerError
-from workers.text.engine.interface import Order, Prompt, Sampler, Token
+from workers.text.engine.interface import Ended, Order, Prompt, Sampler, Scored, Token
 from workers.text.engine.sampling import Chooser
 
 CHANCES = [0.4, 0.3, 0.15, 0.1, 0.04, 0.01]
@@ -44,7 +44,7 @@ class Cycle:
 
 def draws(count=400, recent=(5,), **settings):
     chooser = Chooser(Order(Prompt([0]), sampler=Sampler(**{"temperature": 1.0, "seed": 1, **settings})), [])
-    return Counter(chooser.pick(mx.log(mx.array(CHANCES)) + 3, recent).token.item() for _ in range(count))
+    return Counter(chooser.pick(mx.log(mx.array(CHANCES)) + 3, [0, *recent]).token.item() for _ in range(count))
 
 
 @pytest.mark.parametrize(
@@ -63,10 +63,12 @@ def draws(count=400, recent=(5,), **settings):
         ({"logit_bias": {4: 100.0}}, {4}),
         ({"temperature": 0, "presence_penalty": 1.0, "recent": [0, 5]}, {1}),
         ({"temperature": 0, "presence_penalty": 1.0, "recent": [0, 5], "presence_context_size": 1}, {0}),
-        ({"temperature": 0, "frequency_penalty": 0.2, "recent": [0, 0]}, {1}),
+        ({"temperature": 0, "presence_penalty": 1.0, "recent": [0] + [5] * 100}, {1}),
+        ({"temperature": 0, "presence_penalty": 1.0, "recent": []}, {0}),
+        ({"temperature": 0, "frequency_penalty": 0.2, "recent": [0, 0] + [5] * 100}, {1}),
         ({"temperature": 0, "repetition_penalty": 2.0, "recent": [0, 1]}, {2}),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:80],
 )
 def test_each_setting_leaves_the_tokens_that_it_should(settings, left):
     assert set(draws(100, **settings)) == left
@@ -113,6 +115,35 @@ def test_logprobs_are_the_models_own_and_leave_out_what_a_guide_forbids(rig, che
     assert token.logprob == pytest.approx(expected[0][1], abs=1e-4)
     assert np.array(token.alternatives) == pytest.approx(np.array(expected), abs=1e-4)
     assert forced.alternatives == ((9, 0.0),)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_a_prompt_is_scored_whole_even_if_it_is_cached(rig, max_tokens, checkpoint, reference):
+    from mlx_lm.utils import load_model
+
+    tokens = prompt(300, 7)
+    logits = load_model(checkpoint())[0](mx.array([tokens]))[0]
+    logprobs = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))[:-1]
+    assert rig.ask(tokens, 1).tokens
+    answer = rig.ask(tokens, max_tokens, alternatives=1, scores_prompt=True)
+    assert (answer.tokens, answer.last) == (reference(checkpoint(), tokens, 2)[:max_tokens], Ended("length", 0))
+    scored = [token for event in answer.events if isinstance(event, Scored) for token in event.tokens]
+    assert [token.id for token in scored] == tokens[1:]
+    assert [token.logprob for token in scored] == pytest.approx(logprobs[range(299), tokens[1:]], abs=1e-3)
+    assert [token.alternatives[0][0] for token in scored] == logprobs.argmax(axis=1).tolist()
+
+
+def test_a_paused_answer_takes_no_steps_while_those_beside_it_finish(rig, checkpoint, reference):
+    def pause(answer):
+        if len(answer.so_far) == 3:
+            answer.running.pause(True)
+
+    with rig.paused():
+        slow, other = rig.ask(prompt(10, 8), 30, pause), rig.ask(prompt(10, 9), 30)
+    assert other.tokens == reference(checkpoint(), prompt(10, 9), 30)
+    assert len(slow.so_far) <= 4
+    slow.running.pause(False)
+    assert slow.tokens == reference(checkpoint(), prompt(10, 8), 30)
 
 
 def test_a_bias_outside_the_vocabulary_is_refused(rig):

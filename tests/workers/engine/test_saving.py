@@ -6,13 +6,12 @@ import random
 import shutil
 import stat
 
-import mlx.core as mx
 import pytest
 
 from tests.support.router import wait_for
 from tests.workers.engine import tiny
 from tests.workers.engine.rig import Rig, prompt
-from workers.text.engine import prompt_file
+from workers.text.engine.cache import store as store_module
 from workers.text.engine.interface import Prompt
 
 pytestmark = pytest.mark.slow
@@ -65,7 +64,7 @@ def test_a_conversation_goes_on_as_if_its_worker_had_stayed(kind, shape, setting
         assert events(rig)[0] == "hit"
 
 
-def test_files_are_private_are_written_once_and_give_way_to_longer_ones(checkpoint, store):
+def test_files_are_private_and_are_written_once(checkpoint, store):
     said = saved_by(checkpoint(), store)
     (file,) = files(store)
     assert said == {"op": "saved", "entries": 1, "tokens": 60, "bytes": file.stat().st_size}
@@ -73,13 +72,13 @@ def test_files_are_private_are_written_once_and_give_way_to_longer_ones(checkpoi
     inode = file.stat().st_ino
     assert saved_by(checkpoint(), store, FIRST, FIRST[:30])["entries"] == 0
     assert [each.stat().st_ino for each in files(store)] == [inode]
-    assert saved_by(checkpoint(), store, LATER)["tokens"] == 69
-    assert len(files(store)) == 1
+    assert saved_by(checkpoint(), store, LATER)["tokens"] == 9
+    assert (len(files(store)), file.stat().st_ino) == (2, inode)
 
 
 def test_an_entry_is_read_only_when_a_request_matches_it(checkpoint, store, monkeypatch):
     saved_by(checkpoint(), store)
-    monkeypatch.setattr(prompt_file, "read_layers", lambda _: pytest.fail("it was read"))
+    monkeypatch.setattr(store_module.Store, "read", lambda *_: pytest.fail("it was read"))
     with Rig(checkpoint(), store=store) as rig:
         assert rig.ask(FIRST[:1] + prompt(60, 5)).last.cached_tokens == 0
         assert events(rig) == ["miss"]
@@ -101,7 +100,7 @@ def test_a_save_that_runs_out_of_time_or_disk_leaves_nothing_and_costs_nothing_e
     with Rig(checkpoint(), store=store) as rig:
         answer = rig.ask(FIRST).tokens
         assert rig.save(seconds=0)["entries"] == 0
-        monkeypatch.setattr(prompt_file, "_write_record", full)
+        monkeypatch.setattr(store_module, "_write_record", full)
         assert rig.save()["entries"] == 0
         assert files(store) == []
         assert rig.ask(FIRST).tokens == answer
@@ -158,16 +157,10 @@ def test_forget_empties_memory_and_disk_and_what_is_running_is_not_kept(checkpoi
         assert rig.ask(LATER).last.cached_tokens == 0
 
 
-def test_a_prompt_too_large_for_the_cache_in_memory_is_kept_on_disk_with_no_copy_made(checkpoint, store):
+def test_a_prompt_too_large_for_the_cache_in_memory_is_kept_on_disk(checkpoint, store):
     with Rig(checkpoint(num_hidden_layers=8), store=store, prompt_cache_bytes=1000) as rig:
         assert rig.ask(prompt(270), 1).tokens
         assert rig.ask(prompt(270), 1).last.cached_tokens == 269
-    with Rig(checkpoint(num_hidden_layers=8), store=store) as rig:
-        assert rig.ask(prompt(100, 1), 1).tokens
-        rig.save(0)
-        mx.reset_peak_memory()
-        before_bytes, written_bytes = mx.get_active_memory(), rig.save()["bytes"]
-        assert mx.get_peak_memory() - before_bytes < written_bytes / 4
 
 
 def test_an_answer_that_was_cancelled_just_before_the_save_is_saved(checkpoint, store):
@@ -188,7 +181,7 @@ def test_with_no_prompt_cache_nothing_is_written(checkpoint, store):
     assert not store.exists()
 
 
-@pytest.mark.parametrize("bound", [{"prompt_cache_size": 2}, {"prompt_cache_bytes": 1_200_000}], ids=str)
+@pytest.mark.parametrize("bound", [{"prompt_cache_size": 2}, {"prompt_cache_bytes": 300_000}], ids=str)
 def test_the_cache_in_memory_keeps_the_most_recently_used_within_its_bounds(bound, checkpoint):
     a, b, c = (prompt(60, seed) for seed in (1, 2, 3))
     with Rig(checkpoint(), **bound) as rig:

@@ -1,6 +1,6 @@
 """Vision models answer as in mlx-vlm's own loop: in steps, in batches, from a cache and from a saved prompt.
 
-This is the contract for the private helpers that `engine/vlm.py` uses. The architectures differ in how an image enters:
+This is the contract for the private helpers that `engine/vlm` uses. The architectures differ in how an image enters:
 with positions of its own, at several depths, beside recurrent layers, attending in both directions, or through an
 encoder.
 """
@@ -60,7 +60,7 @@ def test_a_saved_conversation_serves_the_same_images_and_no_others(name, seeing,
         rig.engine._backend._with_media = lambda *given: encoded.append(1) or embed(*given)
         for parts, cached, encodings in [
             ([*opening, said, prompt(5, 2)], {read}, 0),
-            ([*opening, said, prompt(5, 3), 2, prompt(2)], {0} if name == "gemma3" else {read, read + 1}, None),
+            ([*opening, said, prompt(5, 3), 2, prompt(2)], {read, read + 1}, None),
             ([prompt(3), 2, prompt(30, 1), said, prompt(5, 2)], {0, 4}, None),
             ([shown(name, *opening).tokens[:5], prompt(3, 4)], {0, 4}, None),
         ]:
@@ -73,11 +73,10 @@ def test_a_saved_conversation_serves_the_same_images_and_no_others(name, seeing,
 @pytest.mark.parametrize("name", RESUMING + OTHERS)
 def test_an_answer_that_was_set_aside_goes_on_where_it_was(name, seeing):
     with Rig(seeing(name), "vlm", prompt_cache_bytes=0) as rig:
-        loop = rig.engine._loop
 
         def interrupt(answer):
             if len(answer.so_far) in (1, 5) and isinstance(answer.events[-1], Token):
-                loop.post(lambda: loop._set_aside(answer.running))
+                rig.host.post(lambda: rig.engine._runner.release((answer.running,)))
 
         prompts = [shown(name, prompt(3), 1, prompt(5, 1)), shown(name, prompt(9))]
         # Without an image, mlx-vlm's own answer for this family depends on where the steps fall.

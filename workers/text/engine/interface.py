@@ -27,7 +27,7 @@ class EngineSettings:
     decode_concurrency: int = 32
     prompt_concurrency: int = 8
     prefill_step_size: int | None = None
-    prompt_cache_size: int = 10
+    prompt_cache_size: int | None = None
     prompt_cache_bytes: int | None = None
     vision_cache_size: int | None = None
     kv_bits: float | None = None
@@ -42,6 +42,7 @@ class Media:
 
     inputs: Mapping[str, Any]
     digests: tuple[str, ...]  # one for each image, clip or video
+    image_tokens: tuple[int, ...] = ()  # how many tokens stand for each image, where the prompt doesn't show it
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ class Order:
         """Whether each token depends on the model's logits alone, and nothing but the token is wanted."""
         sampler = self.sampler
         is_penalized = sampler.presence_penalty or sampler.frequency_penalty or sampler.repetition_penalty not in (0, 1)
-        return not (is_penalized or sampler.logit_bias) and self.guide is None and self.alternatives is None
+        wants_scores = self.alternatives is not None or self.scores_prompt
+        return not (is_penalized or sampler.logit_bias or wants_scores) and self.guide is None
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ class Engine(Protocol):
     ) -> Prompt:
         """The prompt for a rendered template with media. It blocks, so call it on a thread of the request's own.
 
-        It takes Pillow images, WAV files in `BytesIO`, paths of videos, and `min_pixels`, `max_pixels` and
+        It takes Pillow images, paths of WAV files and videos, and `min_pixels`, `max_pixels` and
         `resize_shape`. Raises `WorkerError` for media that the model can't take.
         """
 

@@ -1,5 +1,6 @@
 """Models that mlx-lm runs. It loads them and supplies their caches; its server and its generation loops aren't used."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,10 +14,11 @@ from transformers import AutoTokenizer
 
 from workers.contract.protocol import LoadSpec
 from workers.runtime.precision import widen
-from workers.text.engine import caches
+from workers.text.engine import layers as model_layers
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings
-from workers.text.engine.job import Job
+from workers.text.engine.jobs import Job
+from workers.text.engine.layers import Layers
 
 # Other recurrent families, such as Mamba, Jamba and Nemotron-H, would take a prompt's padding into their state.
 _SKIPPING_PADDING = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "falcon_h1")
@@ -38,7 +40,7 @@ class LmBackend(Backend):
         super().__init__(settings)
         self._model, config = _load_lazily(spec, spec.path, settings.adapter_path)
         self._draft: Any = _load_lazily(spec, settings.draft_model)[0] if settings.draft_model else None
-        models = [model for model in (self._model, self._draft) if model is not None]
+        self.models = models = [model for model in (self._model, self._draft) if model is not None]
         # The tokenizer takes as long as a small model's weights, which need no Python.
         with ThreadPoolExecutor(1) as thread:
             tokenizer = thread.submit(
@@ -53,50 +55,51 @@ class LmBackend(Backend):
         ends = [*(ends if isinstance(ends, list | tuple | set) else [ends]), self.tokenizer.eos_token_id]
         self.end_tokens = frozenset(token for token in ends if token is not None)
         self._depth = len(make_prompt_cache(self._model))
-        self.reads_together = self._draft is None
-        self.skips_padding = caches.can_cut(self.new_cache()) or config["model_type"] in _SKIPPING_PADDING
+        self.reads_together = True
+        self.skips_padding = model_layers.can_cut(self.new_layers()) or config["model_type"] in _SKIPPING_PADDING
         self.can_batch = config["model_type"] != "gpt_bigcode"  # it can't number the tokens of a batch
         if self._draft is not None:
-            if not caches.can_cut(self.new_cache()):
+            if not model_layers.can_cut(self.new_layers()):
                 raise ValueError("draft_model can't be used where either model is recurrent. Leave the option out.")
             # Two models with one tokenizer may pad their vocabularies differently, and an id past the end would crash.
             self._shared_tokens = min(model(mx.zeros((1, 1), mx.int32)).shape[-1] for model in models)
 
-    def new_cache(self) -> caches.Layers:
+    def new_layers(self) -> Layers:
         return [*make_prompt_cache(self._model), *(make_prompt_cache(self._draft) if self._draft else ())]
 
-    def quantize(self, layers: caches.Layers) -> None:
+    def quantize(self, layers: Layers) -> None:
         for index, layer in enumerate(layers):
             if type(layer) is KVCache:
                 layers[index] = layer.to_quantized(self.kv_group_size, int(self.settings.kv_bits or 8))
 
-    def trace(self, layers: caches.Layers) -> Any:
+    def trace(self, layers: Layers) -> Any:
         return self._forward(mx.zeros((1, 2), mx.int32), layers)
 
     def next_stop(self, job: Job, wanted: int) -> int:
         # mlx-lm computes logits for all of a step's tokens or for none, so the last token is left to the batch.
         return max(job.position, min(wanted, len(job.tokens) - 1))
 
-    def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> None:
+    def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> Any:
         rows = [job.tokens[job.position : stop] for job, stop in zip(jobs, stops, strict=True)]
         if len(rows) == 1:
-            self._forward(mx.array(rows), jobs[0].layers)
-            return
+            logits = self._forward(mx.array(rows), jobs[0].layers)
+            return logits[0] if jobs[0].is_scoring else None
         lengths = [len(row) for row in rows]
         padding = [max(lengths) - length for length in lengths]
         layers = [each[0].merge(each) for each in zip(*(job.layers for job in jobs), strict=True)]
-        caches.grow_by(layers, max(lengths))
+        model_layers.grow_by(layers, max(lengths))
         for layer in layers if any(padding) else ():
             layer.prepare(lengths=lengths, right_padding=padding)
         self._forward(mx.array([row + [0] * count for row, count in zip(rows, padding, strict=True)]), layers)
-        caches.evaluate(layers)
+        model_layers.evaluate(layers)
         while layers:
             layer = layers.pop()
             layer.finalize()
-            for job, own in zip(jobs, caches.take_rows(layer, range(len(jobs))), strict=True):
+            for job, own in zip(jobs, model_layers.take_rows(layer, range(len(jobs))), strict=True):
                 job.layers[len(layers)] = own
+        return None
 
-    def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
+    def decode(self, inputs: Any, layers: Layers, jobs: Sequence[Job]) -> Any:
         return self._forward(inputs, layers)
 
     def drafted_tokens(self, job: Job) -> int:
@@ -105,8 +108,10 @@ class LmBackend(Backend):
 
     def speculate(self, job: Job) -> bool:
         """The main model chooses every token as it would alone. A right guess only spares it a step."""
-        count = int(min(self.drafted_tokens(job), job.most_tokens - len(job.tokens) - 1))
-        if self._draft is None or count < 1 or not caches.can_cut(job.layers, count + 1):
+        # No step passes the position at which the state is quantized.
+        end = min(job.most_tokens - 1, self.quantized_from if job.position < self.quantized_from else math.inf)
+        count = int(min(self.drafted_tokens(job), end - len(job.tokens)))
+        if self._draft is None or count < 1 or not model_layers.can_cut(job.layers, count + 1):
             return False
         guesses = [mx.array([job.tokens[-1:]])]
         for _ in range(count + 1):  # the last only keeps the draft's cache level with the other
@@ -124,12 +129,12 @@ class LmBackend(Backend):
             layer.trim(count + 1 - kept)
         return True
 
-    def _forward(self, inputs: Any, layers: caches.Layers) -> Any:
+    def _forward(self, inputs: Any, layers: Layers) -> Any:
         if self._draft is not None:
             self._guess(inputs, layers)
         return self._model(inputs, cache=layers[: self._depth])
 
-    def _guess(self, inputs: Any, layers: caches.Layers) -> Any:
+    def _guess(self, inputs: Any, layers: Layers) -> Any:
         return self._draft(mx.minimum(inputs, self._shared_tokens - 1), cache=layers[self._depth :])
 
 

@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from workers.runtime.errors import WorkerError
-from workers.text.engine.interface import Order
+from workers.text.engine.interface import Order, Token
 
 # Below this a temperature would overflow, and a `top_p` leave no token.
 _NEARLY_ZERO = 1e-4
@@ -31,8 +31,7 @@ class Pick:
         if not self.logprobs:
             return self.token.item(), 0.0, ()
         own, tokens, theirs = self.logprobs
-        likely = [pair for pair in zip(tokens.tolist(), theirs.tolist(), strict=True) if math.isfinite(pair[1])]
-        return self.token.item(), own.item(), tuple(sorted(likely, key=lambda pair: (-pair[1], pair[0])))
+        return self.token.item(), own.item(), _ranked(tokens.tolist(), theirs.tolist())
 
 
 class Chooser:
@@ -42,7 +41,7 @@ class Chooser:
         self._random = random.Random(None if sampler.seed is None else sampler.seed % 2**64)
         self.is_greedy = min(sampler.temperature, sampler.top_p) < _NEARLY_ZERO
         bias = sampler.logit_bias
-        self._bias = (mx.array(list(bias)), mx.array(list(bias.values()))) if bias else None
+        self._bias = (np.array(list(bias), np.uint32), np.array(list(bias.values()), np.float32)) if bias else None
 
     def _adjusted(self, logits: Any, tokens: Sequence[int]) -> Any:
         sampler = self._sampler
@@ -52,7 +51,7 @@ class Chooser:
 
         logits = logits.astype(mx.float32) + 0  # a new array, since the rest writes to it
         if self._bias is not None:
-            logits = logits.at[self._bias[0]].add(self._bias[1])
+            logits = logits.at[mx.array(self._bias[0])].add(mx.array(self._bias[1]))
         if (penalty := sampler.repetition_penalty) not in (0, 1):
             seen = counted(sampler.repetition_context_size)
             logits[seen] = mx.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
@@ -74,8 +73,7 @@ class Chooser:
         token = self.draw(logprobs)
         if self._order.alternatives is None:
             return Pick(token)
-        count = min(self._order.alternatives, logits.size)
-        likely = mx.argpartition(-logprobs, count - 1)[:count] if count else mx.array([], mx.uint32)
+        likely = _likeliest(logprobs, self._order.alternatives)
         return Pick(token, (logprobs[token], likely, logprobs[likely]))
 
     def draw(self, logprobs: Any) -> Any:
@@ -115,9 +113,33 @@ class Chooser:
         return logprobs
 
 
+def scores(logits: Any, tokens: Sequence[int], alternatives: int) -> list[Token]:
+    """A prompt's tokens with their log probabilities. `logits` has a row for the token before each."""
+    if not tokens:
+        return []
+    logprobs = _normalized(logits[: len(tokens)])
+    own = mx.take_along_axis(logprobs, mx.array(tokens)[:, None], axis=-1)[:, 0]
+    likely = _likeliest(logprobs, alternatives)
+    rows = zip(own.tolist(), likely.tolist(), mx.take_along_axis(logprobs, likely, axis=-1).tolist(), strict=True)
+    return [Token(token, mine, _ranked(*others)) for token, (mine, *others) in zip(tokens, rows, strict=True)]
+
+
+def _likeliest(logprobs: Any, count: int) -> Any:
+    if count == 0:
+        return mx.zeros((*logprobs.shape[:-1], 0), mx.uint32)
+    if count == 1:
+        return mx.argmax(logprobs, axis=-1, keepdims=True)
+    return mx.argpartition(-logprobs, min(count, logprobs.shape[-1]) - 1)[..., :count]
+
+
+def _ranked(tokens: list[int], logprobs: list[float]) -> tuple[tuple[int, float], ...]:
+    finite = [pair for pair in zip(tokens, logprobs, strict=True) if math.isfinite(pair[1])]
+    return tuple(sorted(finite, key=lambda pair: (-pair[1], pair[0])))
+
+
 def _normalized(logits: Any) -> Any:
     logits = logits.astype(mx.float32)
-    return logits - mx.logsumexp(logits)
+    return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
 
 
 def _at_least(logprobs: Any, floor: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_vlm.speculative import drafters, utils
 
-from workers.text.engine.job import Job
+from workers.text.engine.jobs import Job
 from workers.text.engine.sampling import Pick
 
 
@@ -56,7 +56,7 @@ class Drafting:
 
     def add_token(self, job: Job) -> None:
         if self._rounds is None:
-            job.key = None  # from here on its cache runs ahead of its tokens
+            job.trail = None  # from here on its cache runs ahead of its tokens
             self._rounds = self._start(job)
             next(self._rounds)  # the token that the prompt gave, which the job has already
         if (found := next(self._rounds, None)) is None:

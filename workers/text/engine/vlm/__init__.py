@@ -9,8 +9,8 @@ from mlx_vlm.generate.diffusion import is_diffusion_model
 from workers.contract.protocol import LoadSpec
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings
-from workers.text.engine.vlm import VlmBackend
-from workers.text.engine.vlm_diffusion import DiffusionBackend
+from workers.text.engine.vlm.backend import VlmBackend
+from workers.text.engine.vlm.diffusion import DiffusionBackend
 
 
 def import_architecture(architecture: str) -> None:

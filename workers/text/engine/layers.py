@@ -1,10 +1,12 @@
-"""What the engine does to a model's cache, which is a list of the backend's own objects, one for each layer.
+"""A model's state, which is a list of the backend's own cache objects, one for each layer.
 
-Both backends' classes have the same undocumented methods, which a contract test pins. Whatever copies a cache does so
+Both backends' classes have the same undocumented methods, which a contract test pins. Whatever copies the state does so
 one layer at a time, so that there are never two whole copies.
 """
 
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +16,26 @@ Layers = list[Any]
 
 # The backends' caches make room for this many tokens at a time.
 GROWTH_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class PartSize:
+    """How one layer's state grows."""
+
+    fixed_bytes: int  # a recurrent state
+    token_bytes: float
+    window_tokens: float
+
+    @classmethod
+    def of(cls, part: Any) -> "PartSize":
+        keys = arrays(getattr(part, "keys", None))
+        if not keys or keys[0].ndim < 3:
+            return cls(size_bytes(part), 0, math.inf)
+        token_bytes = size_bytes((part.keys, getattr(part, "values", None))) / keys[0].shape[2]
+        return cls(0, token_bytes, getattr(part, "max_size", None) or math.inf)
+
+    def size_bytes(self, tokens: float) -> float:
+        return self.fixed_bytes + self.token_bytes * min(tokens, self.window_tokens)
 
 
 def arrays(value: object) -> list[Any]:
@@ -27,7 +49,7 @@ def arrays(value: object) -> list[Any]:
             found.append(item)
         elif isinstance(item, list | tuple):
             unvisited.extend(reversed(item))
-        elif type(item) is dict:
+        elif isinstance(item, dict) and not callable(item):
             unvisited.extend(item.values())
         elif hasattr(item, "__dict__") and not callable(item):
             unvisited.extend(vars(item).values())
@@ -51,11 +73,9 @@ def parts(layers: Iterable[Any]) -> Iterator[Any]:
             yield layer
 
 
-def layout(layers: Layers) -> tuple[type, ...] | None:
-    """Caches with the same layout can share a batch, and those with None can't share any."""
-    classes = tuple(type(part) for part in parts(layers))
-    # A `merge` that is only inherited would drop whatever the subclass adds.
-    return classes if all("merge" in vars(each) for each in classes) else None
+def can_merge(layers: Layers) -> bool:
+    """Whether they can share a batch. A `merge` that is only inherited would drop whatever a subclass adds."""
+    return all("merge" in vars(type(part)) for part in parts(layers))
 
 
 def can_cut(layers: Layers, after_tokens: int = 0) -> bool:
@@ -67,17 +87,6 @@ def can_cut(layers: Layers, after_tokens: int = 0) -> bool:
         and (getattr(part, "max_size", None) is None or part.offset + after_tokens < part.max_size)
         for part in parts(layers)
     )
-
-
-def cut(layer: Any, tokens: int) -> Any:
-    """Take this many tokens off the end, in place."""
-    if tokens:
-        layer.trim(tokens)
-    for part in parts([layer]):
-        if type(part).__name__ in ("KVCache", "QuantizedKVCache") and part.keys is not None:
-            # `trim` only moves a mark. The next token would copy all that lies beyond it too.
-            part.keys, part.values = tree_map(lambda x, end=part.offset: x[:, :, :end], (part.keys, part.values))
-    return layer
 
 
 def grow_by(layers: Layers, tokens: int) -> None:
@@ -92,11 +101,6 @@ def take_rows(layer: Any, rows: Iterable[int]) -> list[Any]:
     taken = [_tightened(layer.extract(row)) for row in rows]
     evaluate(taken)
     return taken
-
-
-def detach(layer: Any) -> Any:
-    evaluate(_tightened(layer))
-    return layer
 
 
 def _tightened(layer: Any) -> Any:

@@ -9,21 +9,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx_vlm import utils
 from mlx_vlm.generate import ar, common, dispatch
 from mlx_vlm.kv_quant import kv_bits_for_model
-from mlx_vlm.models.cache import KVCache, make_prompt_cache
+from mlx_vlm.models.cache import make_prompt_cache
 from mlx_vlm.vision_cache import VisionFeatureCache, processed_image_key
+from numpy.typing import NDArray
 
 from workers.contract.protocol import LoadSpec
 from workers.runtime.precision import widen
-from workers.text.engine import caches
+from workers.text.engine import layers as model_layers
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings, Media, Prompt
-from workers.text.engine.job import Job
-from workers.text.engine.keys import PromptKey
-from workers.text.engine.vlm_drafting import Drafter, Drafting
-from workers.text.engine.vlm_media import Preparer
+from workers.text.engine.jobs import Job
+from workers.text.engine.layers import Layers
+from workers.text.engine.vlm import mends
+from workers.text.engine.vlm.drafting import Drafter, Drafting
+from workers.text.engine.vlm.media import Preparer
 
 # Models that give images their own positions keep those of the latest prompt in these attributes.
 _POSITION_ATTRIBUTES = ("_position_ids", "_rope_deltas")
@@ -57,14 +60,16 @@ class VlmBackend(Backend):
     def __init__(self, model: Any, processor: Any, spec: LoadSpec, settings: EngineSettings) -> None:
         super().__init__(settings)
         self._model, self._language = model, model.language_model
-        family = type(model).__module__.removeprefix("mlx_vlm.models.").partition(".")[0]
+        family = mends.family_of(model)
+        mends.mend(model)
         self.can_batch = family not in _UNBATCHED
         self.is_solitary |= family in _SOLITARY
         self._scores_all = True  # most families ignore `logits_to_keep`, as `trace` finds out
         self._drafter = None
         if settings.draft_model is not None:
             self._drafter = Drafter(model, settings.draft_model, settings.draft_kind, spec.trust_remote_code)
-        for each in (model, *([self._drafter.model] if self._drafter else [])):
+        self.models = [model, *([self._drafter.model] if self._drafter else [])]
+        for each in self.models:
             if spec.float32:
                 widen(each)
             mx.eval(each.parameters())
@@ -83,22 +88,21 @@ class VlmBackend(Backend):
     def preparing_bytes(self, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str]) -> int:
         return self._preparer.size_bytes(images, audio, videos)
 
-    def key_of(self, prompt: Prompt) -> PromptKey | None:
-        return self._preparer.key_of(prompt)
+    def codes_of(self, prompt: Prompt) -> NDArray[np.int64] | None:
+        return self._preparer.codes_of(prompt)
 
-    def drop_features(self) -> bool:
-        had_any = len(self._features) > 0
+    def drop_features(self) -> None:
         self._features.clear()
-        return had_any
+        self.features_bytes = 0
 
-    def new_cache(self) -> caches.Layers:
+    def new_layers(self) -> Layers:
         return list(make_prompt_cache(self._language))
 
-    def quantize(self, layers: caches.Layers) -> None:
+    def quantize(self, layers: Layers) -> None:
         bits = kv_bits_for_model(self._model, self.settings.kv_bits)
         common.maybe_quantize_kv_cache(layers, 0, self.kv_group_size, bits, self.settings.kv_quant_scheme or "uniform")
 
-    def trace(self, layers: caches.Layers) -> Any:
+    def trace(self, layers: Layers) -> Any:
         tokens = mx.ones((1, 2), mx.int32)
         try:
             arguments = _given(self._model.get_input_embeddings(tokens, None))
@@ -108,9 +112,10 @@ class VlmBackend(Backend):
         except Exception:  # some models can't run without an image, so their shapes come from the configuration
             config = getattr(self._model.config, "text_config", None) or self._model.config
             keys = mx.zeros((1, 1, 2, getattr(config, "hidden_size", None) or 4096))
-            layers[:] = [KVCache() for _ in layers]
-            for layer in layers:
-                layer.update_and_fetch(keys, keys)
+            layers[:] = self.new_layers()
+            for part in model_layers.parts(layers):
+                if hasattr(part, "update_and_fetch"):
+                    part.update_and_fetch(keys, keys)
             return mx.zeros((1, 2, getattr(config, "vocab_size", None) or len(self.tokenizer)))
 
     def unembedded(self, job: Job) -> tuple[int, Media | None] | None:
@@ -120,7 +125,7 @@ class VlmBackend(Backend):
         # One that was set aside reads its prompt as it did before, and only then its answer so far.
         if job.position >= job.prompt_tokens:
             return len(job.tokens) - job.position, None
-        media_end = job.prompt_tokens if job.key is None else job.key.media_span.stop
+        media_end = job.prompt_tokens if job.trail is None else job.trail.media_end
         if (media := job.order.prompt.media) and job.position < media_end:
             return job.prompt_tokens, media
         return job.prompt_tokens - job.position, None
@@ -132,47 +137,51 @@ class VlmBackend(Backend):
         end = start + count
         tokens = mx.array([job.tokens[start:end]])
         self._place(dict.fromkeys(_POSITION_ATTRIBUTES))
-        arguments = self._with_media(tokens, media) if media else self._text_only(tokens, job)
+        arguments = self._with_media(tokens, media, job.order.key) if media else self._text_only(tokens, job)
         if arguments is None:
             self._do_without_resuming(job)
             return
-        vectors = arguments.pop("inputs_embeds")
-        spans = ar._prepare_image_prefill(self._language, tokens, arguments)
+        vectors = mends.mended_vectors(self._model, tokens, arguments.pop("inputs_embeds"), media is not None)
+        spans = mends.image_spans(self._language, tokens, arguments)
+        if isinstance(getattr(self._language, "bidirectional_image_token_id", None), int):
+            arguments["has_image_tokens"] = bool(spans)
         is_aligned = vectors.shape[1] == count
         prompt = {"input_ids": tokens, "inputs_embeds": vectors, "prompt_cache": job.layers}
-        is_divisible = is_aligned and common._chunked_prefill_enabled(self._model, **prompt, prefill_kwargs=arguments)
-        can_resume = is_divisible and ar._can_split_prefill(spans, job.position - start)
-        if job.position and not can_resume:
+        asked = mends.as_if_text(self._language, arguments)
+        is_divisible = is_aligned and common._chunked_prefill_enabled(self._model, **prompt, prefill_kwargs=asked)
+        if job.position and not is_divisible:
             # Its start attends to what follows, so what was cached for another prompt doesn't hold for this one.
             self._do_without_resuming(job)
             return
         if not is_aligned or any(name in arguments for name in _ENCODED):
-            job.key, job.is_alone = None, True  # its cache doesn't stand for its tokens alone
+            job.trail, job.is_alone = None, True  # its cache doesn't stand for its tokens alone
         drafting = self._drafter.begin(job) if self._drafter and end == len(job.tokens) else None
         if self._drafter and drafting:
             draft = {"draft_model": self._drafter.model, "draft_kind": self._drafter.kind}
-            asked = arguments | drafting.arguments(is_last=True)
+            asked |= drafting.arguments(is_last=True)
             is_divisible &= common._chunked_prefill_enabled(self._model, **prompt, **draft, prefill_kwargs=asked)
         positions = self._positions()
         if media and positions["_position_ids"] is not None:
             # GLM-4V looks at its own copy only in the first step, and would number a later step's image as text.
             arguments.setdefault("position_ids", positions["_position_ids"])
-        caches.evaluate([vectors, arguments, positions])
+        model_layers.evaluate([vectors, arguments, positions])
+        self.features_bytes = model_layers.size_bytes(self._features)
         job.state = Embedded(start, end, vectors, arguments, positions, is_divisible, spans, drafting)
 
     def _do_without_resuming(self, job: Job) -> None:
         if job.state is None:
             job.release()
-            job.layers, job.cached_tokens = self.new_cache(), 0
+            job.layers, job.cached_tokens = self.new_layers(), 0
         else:
             job.state.is_stepwise = True
 
-    def _with_media(self, tokens: Any, media: Media) -> dict[str, Any]:
+    def _with_media(self, tokens: Any, media: Media, key: str) -> dict[str, Any]:
         inputs = dict(media.inputs)
         pixels, mask = inputs.pop("pixel_values", None), inputs.pop("attention_mask", None)
         cached = {}
         if pixels is not None:
-            cached = {"vision_cache": self._features, "_image_key": processed_image_key(pixels, **inputs)}
+            # How soon an image is encoded would tell one key what another has sent.
+            cached = {"vision_cache": self._features, "_image_key": f"{key} {processed_image_key(pixels, **inputs)}"}
         return inputs | _given(self._model.get_input_embeddings(tokens, pixels, mask=mask, **inputs, **cached))
 
     def _text_only(self, tokens: Any, job: Job) -> dict[str, Any] | None:
@@ -195,13 +204,18 @@ class VlmBackend(Backend):
         if state.is_stepwise:
             return max(job.position, min(job.position + 1, len(job.tokens) - 1))
         stop = min(wanted, state.end) if state.is_divisible else state.end
-        if state.is_divisible and self.scored_tokens(job, stop) > _MOST_SCORED_TOKENS:
+        if state.is_divisible and not job.is_scoring and self.scored_tokens(job, stop) > _MOST_SCORED_TOKENS:
             stop -= 1
         spans = ((state.start + first, state.start + last) for first, last in state.image_spans)
         return max(job.position, next((last for first, last in spans if first < stop < last), stop))
 
     def scored_tokens(self, job: Job, stop: int) -> int:
-        return stop - job.position if self._scores_all and stop == job.state.end else 0
+        is_last = job.state is not None and stop == job.state.end
+        return stop - job.position if job.is_scoring or (self._scores_all and is_last) else 0
+
+    def is_about_to_lose_state(self, job: Job) -> bool:
+        is_drafted = job.state is not None and job.state.drafting is not None and job.position == job.state.end
+        return is_drafted or super().is_about_to_lose_state(job)
 
     def read(self, jobs: Sequence[Job], stops: Sequence[int]) -> Any:
         (job,), (stop,) = jobs, stops
@@ -220,20 +234,24 @@ class VlmBackend(Backend):
         if state.drafting:
             arguments |= state.drafting.arguments(is_last)
         self._place(state.positions)
-        output = self._language(tokens, cache=job.layers, inputs_embeds=vectors, logits_to_keep=1, **arguments)
+        if arguments.get("has_image_tokens"):  # that takes a mask as large as the scores
+            arguments["has_image_tokens"] = any(first <= start < last for start, _ in state.image_spans)
+        if not job.is_scoring:
+            arguments["logits_to_keep"] = 1
+        output = self._language(tokens, cache=job.layers, inputs_embeds=vectors, **arguments)
         if state.drafting:
             state.drafting.collect(output, is_last)
         state.positions = self._positions()
         if not is_last:
-            return None
+            return output.logits[0] if job.is_scoring else None
         state.positions["_rope_deltas"] = arguments.get("rope_deltas", state.positions["_rope_deltas"])
         state.vectors, state.arguments = None, {}
         state.encoded = {name: value for name in _ENCODED if (value := getattr(output, name, None)) is not None}
         if state.encoded:
-            job.key, job.is_alone, state.is_stepwise = None, True, True
-        return output.logits[0, -1] if stop == len(job.tokens) else None
+            job.trail, job.is_alone, state.is_stepwise = None, True, True
+        return output.logits[0] if job.is_scoring or stop == len(job.tokens) else None
 
-    def decode(self, inputs: Any, layers: caches.Layers, jobs: Sequence[Job]) -> Any:
+    def decode(self, inputs: Any, layers: Layers, jobs: Sequence[Job]) -> Any:
         arguments = dict(jobs[0].state.encoded)
         deltas = [job.state.positions["_rope_deltas"] for job in jobs]
         if hasattr(self._language, "_rope_deltas") or any(delta is not None for delta in deltas):

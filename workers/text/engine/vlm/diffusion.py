@@ -10,11 +10,10 @@ from typing import Any
 import mlx.core as mx
 
 from workers.runtime.errors import unsupported
-from workers.text.checkpoint import prefill_step_tokens
 from workers.text.engine.interface import Media, Order
-from workers.text.engine.job import Job
+from workers.text.engine.jobs import Job
 from workers.text.engine.sampling import Pick
-from workers.text.engine.vlm import VlmBackend
+from workers.text.engine.vlm.backend import VlmBackend
 
 _DEFAULT_BLOCK_TOKENS = 32
 # Its loop must be given a length, even for an answer with no limit.
@@ -40,6 +39,9 @@ class DiffusionBackend(VlmBackend):
 
     def next_stop(self, job: Job, wanted: int) -> int:
         return job.position
+
+    def is_about_to_lose_state(self, job: Job) -> bool:
+        return False
 
     def drafted_tokens(self, job: Job) -> int:
         return self._canvas_tokens or int(job.order.denoising.get("block_length", _DEFAULT_BLOCK_TOKENS))
@@ -80,7 +82,7 @@ class DiffusionBackend(VlmBackend):
             eos_early_stop=True,
             processor=self.processor,
             tokenizer=self.tokenizer,
-            prefill_step_size=prefill_step_tokens(self.settings.prefill_step_size),
+            prefill_step_size=self.settings.prefill_step_size,
             on_block=note,
             **denoising,
             **{name: inputs.get(name) for name in ("pixel_values", "attention_mask", "mm_token_type_ids")},
