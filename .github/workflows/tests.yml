@@ -52,7 +52,13 @@ jobs:
           key: models-macos-${{ hashFiles('tests/support/models.py') }}
       - id: install
         run: python -m pip install -c constraints.txt -e '.[test]'
+      # The tests read its chat templates, and never import it.
+      - run: python -m pip install -c constraints.txt --no-deps trl
       - run: python -m pytest
       # Its report on Metal and memory is most useful when a test has failed.
       - if: ${{ !cancelled() && steps.install.outcome == 'success' }}
-        run: mlx-swap doctor
+        name: Run a model on the GPU, and check its memory and a resumed conversation
+        shell: bash
+        run: |
+          mlx-swap doctor --json | tee "$RUNNER_TEMP/doctor.json"
+          jq --exit-status '.device == "gpu"' "$RUNNER_TEMP/doctor.json"
