@@ -39,7 +39,7 @@ class Size:
 
 SHORT = Size(system=300, result=80, calls=(8, 2))
 LONG = Size(system=4000, result=560, calls=(8,) * 6)
-SMALL_CONTEXT = Size(system=500, result=120, calls=(4, 3, 3))  # SmolLM2 takes about two tokens for a word
+SMALL_CONTEXT = Size(system=400, result=80, calls=(4, 3, 3))  # for SmolLM2, where a word is about two tokens
 
 
 def session(size):

@@ -2,7 +2,8 @@
 
     python -m tests.bench.agent_trace qwen3_5 --short --kind vlm --dialect messages
 
-It prints each request's counts, and exits non-zero if a target is missed. The counts need no quiet machine.
+It prints each request's counts, and exits non-zero if a target is missed. `--peers` sends the same requests to
+mlx_lm.server, and for `smollm` also to llama.cpp's router and Ollama. Only the seconds need a quiet machine.
 """
 
 import argparse
@@ -12,16 +13,18 @@ import json
 import math
 import operator
 import os
+import re
 import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tests.bench import agent_script
+from tests.bench import agent_script, peers
 from tests.bench.common import quick_command
 from tests.support import families
+from tests.support.models import SMOLLM, snapshot
 from tests.support.router import CHAT, Router, files_under, wait_for
 
 MOST_READ = 1.1  # times the fewest possible
@@ -30,6 +33,7 @@ MOST_READ_AGAIN_TOKENS = 255  # by any one request
 LOGPROB_NOISE = 0.01
 NEAR_TIE = 1e-4
 WATCH_SECONDS = 0.02
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # on the generated checkpoints' small matrices, a second only spins
 
 
 @dataclass(frozen=True)
@@ -92,12 +96,19 @@ class Trace:
         if not self.stored_bytes or self.written_bytes > MOST_WRITTEN * self.stored_bytes:
             yield f"wrote {self.written_bytes:,} bytes, and {self.stored_bytes:,} are stored"
 
+    @property
+    def reading(self):
+        ratio, seconds = self.read_tokens / self.fewest_tokens, sum(step.seconds for step in self.steps)
+        return (
+            f"Read {self.read_tokens:,} for the fewest {self.fewest_tokens:,} ({ratio:.3f} times), in {seconds:.0f} s."
+        )
+
     def __str__(self):
-        read, written = self.read_tokens / self.fewest_tokens, self.written_bytes / max(1, self.stored_bytes)
+        written = self.written_bytes / max(1, self.stored_bytes)
         compared = [step.answer.is_like(step.cold) for step in self.steps if step.cold]
         return (
             f"{len(self.steps)} requests of up to {max(step.tokens for step in self.steps):,} tokens. "
-            f"Read {self.read_tokens:,} for the fewest {self.fewest_tokens:,} ({read:.3f} times). "
+            f"{self.reading} "
             f"Wrote {self.written_bytes:,} bytes for {self.stored_bytes:,} stored ({written:.2f} times), "
             f"which is {self.stored_bytes / self.fewest_tokens:,.0f} for each new token. "
             f"{sum(compared)} of {len(compared)} answers are a cold run's."
@@ -203,11 +214,10 @@ def _bytes_under(folder):
     return sum(path.stat().st_size for path in files_under(folder, "*"))
 
 
-def run(router, model, requests, kind="chat", dialect="chat", cold_every=6, options=None):
+def run(router, model, requests, kind="chat", dialect="chat", cold_every=6, options=None, env=ONE_THREAD):
     """A cold run answers every request that follows a swap, the last, and one in `cold_every` of the rest."""
     store, kept = router.folder / "store", router.folder / "written"
-    # On matrices this small, a second thread only spins.
-    entry = {"model": str(model), "kind": kind, "options": options or {}, "env": {"OPENBLAS_NUM_THREADS": "1"}}
+    entry = {"model": str(model), "kind": kind, "options": options or {}, "env": env}
     models = {
         "agent": entry,
         "cold": entry | {"options": entry["options"] | {"prompt_cache_bytes": 0}},
@@ -231,23 +241,62 @@ def run(router, model, requests, kind="chat", dialect="chat", cold_every=6, opti
     return trace
 
 
+def _on_peer(trace, client, cached_tokens=None):
+    """The same requests to another server, which swaps for its model `b`."""
+
+    def ask_one(request):
+        answer = ask_chat(client, "a", request)
+        return replace(answer, cached_tokens=cached_tokens()) if cached_tokens else answer
+
+    greeting = agent_script.Request("a swap", [{"role": "user", "content": "Hello"}], [])
+    theirs = Trace([Step(step.request, step.tokens, step.fewest_tokens) for step in trace.steps])
+    play(theirs.steps, ask_one, lambda: ask_chat(client, "b", greeting))
+    return theirs
+
+
+def on_peers(trace, model, folder, is_smollm):
+    with peers.mlx_lm_server(model, folder / "mlx_lm", **({} if is_smollm else ONE_THREAD)) as client:
+        yield "mlx_lm.server", _on_peer(trace, client)
+    if not is_smollm:
+        return
+    files = peers.two_models(folder / "gguf")
+    with peers.llama_router(files, folder / "llama") as client:
+        yield "llama.cpp's router", _on_peer(trace, client)
+
+    def from_its_log():
+        """Its answers don't say what was cached."""
+        return int(re.findall(r"loading cache slot.* used=(\d+)", (folder / "ollama/server.log").read_text())[-1])
+
+    with peers.ollama(files, folder / "ollama", OLLAMA_DEBUG="1") as client:
+        yield "Ollama", _on_peer(trace, client, from_its_log)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("family", choices=families.FAMILIES)
+    parser.add_argument("family", choices=[*families.FAMILIES, "smollm"])
     parser.add_argument("--short", action="store_true", help="about 3,500 tokens, not 32,000")
     parser.add_argument("--kind", choices=("chat", "vlm"), default="chat")
     parser.add_argument("--dialect", choices=("chat", "responses", "messages", "ollama"), default="chat")
     parser.add_argument("--options", type=json.loads, help="the model's options, as JSON")
     parser.add_argument("--keep", type=Path, help="a new folder to leave the model, the log and the requests in")
+    parser.add_argument("--peers", action="store_true", help="also run the other servers")
     given = parser.parse_args()
-    requests = list(agent_script.session(agent_script.SHORT if given.short else agent_script.LONG))
     with tempfile.TemporaryDirectory() as folder, Router((given.keep or Path(folder)).absolute()) as router:
-        model = families.build(router.folder / given.family, given.family)
+        if is_smollm := given.family == "smollm":
+            model, settings = snapshot(SMOLLM), {"cold_every": 0, "env": {}}
+            requests = list(map(agent_script.without_tools, agent_script.session(agent_script.SMALL_CONTEXT)))
+        else:
+            model = families.build(router.folder / given.family, given.family)
+            settings = {"cold_every": 6 if given.short else 30}
+            requests = list(agent_script.session(agent_script.SHORT if given.short else agent_script.LONG))
         bodies = {each.label: agent_script.as_chat(each) for each in requests}
         (router.folder / "requests.json").write_text(json.dumps(bodies))
-        trace = run(router, model, requests, given.kind, given.dialect, 6 if given.short else 20, given.options)
-    misses = [f"MISSED: {each}" for each in trace.misses()]
-    print(*(f"{step} ({step.seconds:.1f} s)" for step in trace.steps), *misses, trace, sep="\n")
+        trace = run(router, model, requests, given.kind, given.dialect, options=given.options, **settings)
+        router.stop()
+        misses = [f"MISSED: {each}" for each in trace.misses()]
+        print(*(f"{step} ({step.seconds:.1f} s)" for step in trace.steps), *misses, trace, sep="\n", flush=True)
+        for name, theirs in on_peers(trace, model, router.folder, is_smollm) if given.peers else ():
+            print(f"{name}: {theirs.reading}", flush=True)
     sys.exit(bool(misses))
 
 

@@ -1,20 +1,18 @@
 """What a swap costs a long conversation, here and in Ollama and llama.cpp's router.
 
-Each has room for one model. Every time is that of a chat request for one token. Run alone, it takes a size and a number
-of rounds: `python -m tests.bench.conversation_speed 300 1`.
+Each has room for one model. Every time is that of a chat request for one token.
 """
 
 import itertools
 import shutil
 import sys
-import tempfile
 from dataclasses import dataclass
 from statistics import median
 
 from tests.bench import peers
 from tests.bench.common import Comparison, Row, timed
 from tests.support.models import SMOLLM
-from tests.support.router import CHAT, Router
+from tests.support.router import CHAT
 
 TOKENS_PER_NOTE = 14
 _numbers = itertools.count()
@@ -43,6 +41,22 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+class Conversation:
+    """With the model `a`, after a system prompt of about this many tokens."""
+
+    def __init__(self, client, tokens):
+        count = tokens // TOKENS_PER_NOTE
+        notes = (f"Shelf {100 + index} holds {200 + (index * 7 + count) % 800} old books." for index in range(count))
+        self._client, self._messages = client, [{"role": "system", "content": " ".join(notes)}]
+        self.sizes = []  # of each turn's prompt
+
+    def take_turn(self):
+        self._messages.append(user(f"What does shelf {100 + len(self._messages)} hold?"))
+        answer = ask(self._client, "a", self._messages)
+        self.sizes.append(answer["usage"]["prompt_tokens"])
+        self._messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
+
+
 def measure(client, tokens, rounds, settle=lambda: None):
     def swap_out():
         settle()
@@ -56,24 +70,14 @@ def measure(client, tokens, rounds, settle=lambda: None):
         cold = timed(greet, client, "a")
         settle()
         penalties.append(cold - timed(greet, client, "a"))
-    notes = (
-        f"Shelf {100 + index} holds {200 + index * 7 % 800} old books." for index in range(tokens // TOKENS_PER_NOTE)
-    )
-    messages, sizes = [{"role": "system", "content": " ".join(notes)}], []
-
-    def take_turn():
-        messages.append(user(f"What does shelf {100 + len(messages)} hold?"))
-        answer = ask(client, "a", messages)
-        sizes.append(answer["usage"]["prompt_tokens"])
-        messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
-
-    afresh, warm, after_swap = timed(take_turn), [], []
+    talk = Conversation(client, tokens)
+    afresh, warm, after_swap = timed(talk.take_turn), [], []
     for _ in range(rounds):
         settle()
-        warm.append(timed(take_turn))
+        warm.append(timed(talk.take_turn))
         swap_out()
-        after_swap.append(timed(take_turn))
-    return Times(sizes[0], median(penalties), afresh, median(warm), median(after_swap))
+        after_swap.append(timed(talk.take_turn))
+    return Times(talk.sizes[0], median(penalties), afresh, median(warm), median(after_swap))
 
 
 def against_targets(engine, times):
@@ -115,9 +119,3 @@ def after_swap(router, tokens=4000, rounds=5):
             theirs = measure(client, tokens, min(rounds, 2))  # each of their rounds reads the conversation again
         for engine, times in ours.items():
             yield from against_peer(engine, times, peer, theirs)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, Router(folder) as own_router:
-        for row in after_swap(own_router, *map(int, sys.argv[1:])):
-            print(row, flush=True)

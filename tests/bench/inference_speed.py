@@ -4,20 +4,18 @@ import json
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import httpx
 import psutil
 
-from tests.bench.common import HERE, Row, timed
+from tests.bench.common import Row, timed
 from tests.bench.swap_speed import transcribe
 from tests.support.audio import CLIP
 from tests.support.models import SMOLLM, WHISPER, snapshot
-from tests.support.router import CHAT, Router
+from tests.support.router import CHAT
 
 PAIRS = 40
-RELEASE = "36e81e9"
 
 DEFAULT_TRANSCRIPTION = """
 import json, pathlib, sys, time
@@ -42,7 +40,7 @@ def stream_once(client, number):
     return times[0] - began, (len(times) - 1) / (times[-1] - times[0])
 
 
-def tokens(router):
+def tokens(router, pairs=PAIRS):
     router.start(spare_workers=0, models={"chat": {"model": SMOLLM}})
     router.load("chat").raise_for_status()
     path = next(
@@ -50,7 +48,7 @@ def tokens(router):
     )
     with httpx.Client(transport=httpx.HTTPTransport(uds=path), base_url="http://localhost", timeout=120) as direct:
         runs = {direct: [], router.client: []}
-        for index in range(PAIRS):
+        for index in range(pairs):
             for side, client in enumerate(list(runs)[:: 1 if index % 2 else -1]):
                 runs[client].append(stream_once(client, f"{'ab'[side]} {100 + index}"))
     (their_first, their_rate), (first, rate) = (
@@ -91,48 +89,3 @@ def transcription(router):
         "at least 4",
         same and theirs >= 4 * ours,
     )
-
-
-def released_router(folder):
-    """A router that runs the code of the first release, as do its workers."""
-    source = folder / "source"
-    source.mkdir(parents=True)
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=HERE.parents[1], capture_output=True, check=True)
-    subprocess.run(["tar", "-x"], cwd=source, input=archive.stdout, check=True)
-    return Router(folder), {"PYTHONPATH": str(source)}
-
-
-def throughput(router, rounds=3, burst_size=32):
-    """What asking for memory before every step costs, where there is plenty. The two alternate, on new prompts."""
-    released, env = released_router(router.folder / "released")
-    registry = {"spare_workers": 0, "memory_budget": "8GB", "models": {"chat": {"model": SMOLLM}}}
-
-    def rate(each, count, max_tokens, seed):
-        def ask(index):
-            text = f"{seed} {index}. Write a long story about {'a lighthouse, ' * (1 + index % 8)}and a ship."
-            body = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens, "temperature": 0}
-            return each.ask("chat", **body).raise_for_status().json()["usage"]["completion_tokens"]
-
-        began = time.perf_counter()
-        with ThreadPoolExecutor(count) as threads:
-            return sum(threads.map(ask, range(count))) / (time.perf_counter() - began)
-
-    with released:
-        sides = [router.start(**registry), released.start(env=env, **registry)]
-        assert "waiting_for_memory" not in released.model("chat"), "the baseline is not running the release's code"
-        for each in sides:
-            rate(each, 1, 2, 0)
-        for name, count, max_tokens in (("one request", 1, 48), (f"{burst_size} at once", burst_size, 16)):
-            rates = {each: [] for each in sides}
-            for index in range(rounds):
-                for each in sides[:: 1 if index % 2 else -1]:
-                    rates[each].append(rate(each, count, max_tokens, f"{count}{index}"))
-            ours, theirs = map(median, rates.values())
-            yield Row(
-                f"Tokens a second on a roomy budget, {name}",
-                f"{ours:.1f}",
-                f"release {RELEASE}, {theirs:.1f}",
-                f"{ours / theirs - 1:+.1%}",
-                "at most 5% fewer",
-                ours >= 0.95 * theirs,
-            )

@@ -1,6 +1,6 @@
-"""Ollama and llama.cpp's router, each on loopback with folders of its own, and with room for one of two models.
+"""Ollama, llama.cpp's router and mlx_lm.server, each on loopback with folders of its own and room for one of two models.
 
-The models, `a` and `b`, are both SmolLM2. From conda-forge, install the two programs in separate environments: in one,
+The models are `a` and `b`. From conda-forge, install the first two programs in separate environments: in one,
 Ollama loads llama.cpp's libggml and crashes.
 """
 
@@ -9,12 +9,15 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import httpx
+import mlx.core as mx
 
 from tests.bench.common import is_listening
 from tests.support.gguf import smollm_gguf
 from tests.support.router import free_port, wait_for
+from tests.support.worker import OPENBLAS
 
 CONTEXT_TOKENS = 8192
 _CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
@@ -35,8 +38,11 @@ def two_models(folder):
 
 @contextlib.contextmanager
 def _serving(command, port, env):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=env, start_new_session=True, **quiet) as process:
+    """Its output is in server.log, in its home."""
+    with (
+        open(os.path.join(env["HOME"], "server.log"), "w") as log,
+        subprocess.Popen(command, env=env, cwd=env["HOME"], start_new_session=True, stdout=log, stderr=log) as process,
+    ):
         try:
             wait_for(lambda: is_listening(port))
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
@@ -55,13 +61,14 @@ def _environment(home):
 
 
 @contextlib.contextmanager
-def ollama(models, home):
+def ollama(models, home, **variables):
     port = free_port()
     env = _environment(home) | {
         "OLLAMA_HOST": f"127.0.0.1:{port}",
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_MAX_LOADED_MODELS": "1",
         "OLLAMA_CONTEXT_LENGTH": str(CONTEXT_TOKENS),
+        **variables,
     }
     with _serving(["ollama", "serve"], port, env) as client:
         for name in "ab":
@@ -74,3 +81,15 @@ def llama_router(models, home):
     port = free_port()
     flags = ["--offline", "--models-dir", str(models), "--models-max", "1", "--ctx-size", str(CONTEXT_TOKENS)]
     return _serving(["llama-server", "--host", "127.0.0.1", "--port", str(port), *flags], port, _environment(home))
+
+
+def mlx_lm_server(model, home, **variables):
+    """In float32 and with OpenBLAS, as the router's workers run on Linux."""
+    port = free_port()
+    env = _environment(home) | {"HF_HUB_OFFLINE": "1", **variables} | ({"LD_PRELOAD": OPENBLAS} if OPENBLAS else {})
+    shutil.copytree(model, home / "a")
+    if OPENBLAS:
+        weights = {name: each.astype(mx.float32) for name, each in mx.load(str(model / "model.safetensors")).items()}
+        mx.save_safetensors(str(home / "a/model.safetensors"), weights, metadata={"format": "mlx"})
+    shutil.copytree(home / "a", home / "b", copy_function=os.link)
+    return _serving([sys.executable, "-m", "mlx_lm.server", "--host", "127.0.0.1", "--port", str(port)], port, env)

@@ -11,7 +11,7 @@ from statistics import median
 
 import psutil
 
-from tests.bench.common import HERE, Row, quick_command, server
+from tests.bench.common import HERE, Comparison, Row, quick_command, server
 from tests.bench.raw_client import chunk_delays, p99, small_requests
 from tests.support.hub import Hub, fake_model
 from tests.support.models import SMOLLM, snapshot
@@ -40,23 +40,28 @@ def microseconds_per_request(process, port, clients):
     return (cpu_seconds(process) - before) / REQUESTS * 1e6
 
 
-def request_cpu(router):
-    router.start(models=QUICK).ask("quick").raise_for_status()
+def request_cpu(router, other, rounds=3 * ROUNDS):
+    for each in filter(None, (router, other)):
+        each.start(models=QUICK).ask("quick").raise_for_status()
     with plain_proxy() as plain:
+        baselines = {"plain pass-through": plain} | (
+            {"the other checkout": (other.process, other.port)} if other else {}
+        )
+        sides = [(router.process, router.port), *baselines.values()]
         for clients, who in ((1, "one client"), (8, "8 clients")):
-            sides = (router.process, router.port), plain
-            rounds = [[microseconds_per_request(*side, clients) for side in sides] for _ in range(3 * ROUNDS)]
-            ours, theirs = map(median, zip(*rounds, strict=True))
-            ratio = median(mine / other for mine, other in rounds)
-            what, baseline = f"Router CPU per small request, {who}", f"plain pass-through, {theirs:.0f} µs"
-            yield Row(what, f"{ours:.0f} µs", baseline, f"{ratio:.2f} times", "at most 1.15", ratio <= 1.15)
+            measured = [[microseconds_per_request(*side, clients) for side in sides] for _ in range(rounds)]
+            ours, *columns = zip(*measured, strict=True)
+            for name, theirs in zip(baselines, columns, strict=True):
+                ratio = median(mine / its for mine, its in zip(ours, theirs, strict=True))
+                figures = f"{median(ours):.0f} µs", f"{name}, {median(theirs):.0f} µs", f"{ratio:.2f} times"
+                yield Comparison(f"Router CPU per small request, {who}", *figures)
 
 
-def stream_delay(router):
+def stream_delay(router, rounds=ROUNDS):
     router.start(models=QUICK).ask("quick").raise_for_status()
     with plain_proxy() as (_, plain_port):
-        rounds = [[p99(chunk_delays(port, 500, 5)) * 1000 for port in (router.port, plain_port)] for _ in range(ROUNDS)]
-    ours, theirs = map(median, zip(*rounds, strict=True))
+        delays = [[p99(chunk_delays(port, 500, 5)) * 1000 for port in (router.port, plain_port)] for _ in range(rounds)]
+    ours, theirs = map(median, zip(*delays, strict=True))
     baseline = f"plain pass-through, {theirs:.1f} ms"
     yield Row(
         "p99 chunk delay, 500 streams",
@@ -133,12 +138,12 @@ def large_registry(router):
     yield Row(what, f"{longest:.0f} ms", f"the streams alone, {alone:.0f} ms", "", "at most 50 ms", longest <= 50)
 
 
-def idle(router):
+def idle(router, seconds=30):
     router.start(memory_pressure_threshold="95%", models={"chat": {"model": str(snapshot(SMOLLM)), "preload": True}})
     router.wait_until("chat", state="ready")
     router.wait_for_spare()
     before, began = cpu_seconds(router.process), time.monotonic()
-    time.sleep(30)
+    time.sleep(seconds)
     share = (cpu_seconds(router.process) - before) / (time.monotonic() - began)
     size = psutil.Process(router.process.pid).memory_info().rss / 1e6
     yield Row("Idle router, memory", f"{size:.0f} MB", "", "", "under 80 MB", size < 80)

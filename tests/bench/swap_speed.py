@@ -44,7 +44,7 @@ print(time.perf_counter() - began)
 
 def one_token(client, model):
     """One token in and one out. The prompts differ, or the prompt cache would flatter the warm request."""
-    body = {"model": model, "prompt": next(_prompts), "max_tokens": 1}
+    body = {"model": model, "prompt": next(_prompts), "max_tokens": 1, "temperature": 0}
     client.post("/v1/completions", json=body).raise_for_status()
 
 
@@ -86,7 +86,7 @@ def bare_load_seconds(kind, repo, float32):
     return float(subprocess.run(command, env=env, capture_output=True, check=True).stdout.split()[-1])
 
 
-def cold_start(router):
+def cold_start(router, rounds=ROUNDS):
     cases = [
         ("chat", SMOLLM, False, one_token, stock_chat),
         *([("chat", SMOLLM, True, one_token, stock_chat)] if OPENBLAS else []),
@@ -96,7 +96,7 @@ def cold_start(router):
     router.start(max_resident_models=1, models={**models, "other": {"command": quick_command("other")}})
     for (kind, repo, float32, ask, start_stock), name in zip(cases, models, strict=True):
         ours, theirs, bare = [], [], []
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             router.ask("other").raise_for_status()  # so that the cold request has a worker to evict
             router.wait_for_spare()
             cold = timed(ask, router.client, name)
@@ -116,19 +116,19 @@ def cold_start(router):
         yield Row(what, mine, f"{call}, {load:.2f} s", f"{ratio:.2f} times", "at most 1.3", ratio <= 1.3)
 
 
-def back_to_back(router):
+def back_to_back(router, pairs=5):
     # In the stock server's precision, so that only the swap differs.
     entry = {"model": SMOLLM, "options": {"float32": False}}
     router.start(max_resident_models=1, models={"a": entry, "b": dict(entry)})
     router.wait_for_spare()
     one_token(router.client, "b")
-    ours = [timed(one_token, router.client, name) for name in "ab" * 5]
+    ours = [timed(one_token, router.client, name) for name in "ab" * pairs]
     router.stop()
-    theirs = [stock_chat(router.folder)[0] for _ in range(10)]
+    theirs = [stock_chat(router.folder)[0] for _ in ours]
     faster, slowest = sum(theirs) / sum(ours), max(ours) / median(theirs)
     baseline = f"stock server, {sum(theirs):.1f} s"
     yield Row(
-        "Ten swaps back to back",
+        f"{len(ours)} swaps back to back",
         f"{sum(ours):.1f} s",
         baseline,
         f"{faster:.1f} times faster",
