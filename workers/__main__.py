@@ -3,7 +3,7 @@
 import socket
 import sys
 
-from workers.runtime.life import run
+from workers.runtime.lifecycle import run
 
 control = socket.socket(fileno=int(sys.argv[1]))
 control.set_inheritable(False)

@@ -120,6 +120,16 @@ def test_refused_requests_leave_a_worker_no_larger(workers, kind):
     worker.wait_until_it_has_shrunk()
 
 
+def test_tokenizing_a_long_text_for_its_vector_is_charged(workers):
+    worker, text = workers("embedding"), " " * 20_000 + "a b " * 120_000
+    with Peak(worker.pid) as peak:
+        assert worker.post(input=text).status_code == 200
+    assert worker.resting_bytes + 20 * MB < peak.bytes < worker.largest_charge
+    worker.wait_until_it_has_shrunk()
+    worker.limit(worker.resting_bytes + 60 * MB)
+    assert [worker.post(input=each).status_code for each in (text, "a b")] == [507, 200]
+
+
 def test_a_form_with_a_huge_list_is_refused_before_it_is_split(workers):
     worker = workers("stt")
     with Peak(worker.pid) as peak:

@@ -14,7 +14,6 @@ Name = Annotated[str, Field(max_length=100)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Rate = Annotated[int, Field(ge=8000, le=MAX_RATE)]
 
-
 MAX_PARTS = 1000
 MAX_LIST_ITEMS = 10_000
 MAX_FIELDS_BYTES = 4 * 2**20

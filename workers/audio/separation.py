@@ -60,9 +60,9 @@ def _load(spec: LoadSpec) -> Any:
     # T5 is a repo of its own. Left alone, it loads during the first request, and calls the hub even when it is cached.
     try:
         with upstream.patched(constants, "HF_HUB_OFFLINE", True):
-            model.text_encoder._lazy_load()
+            model.text_encoder(["speech"])
     except (OSError, ImportError, ValueError):
-        model.text_encoder._lazy_load()
+        model.text_encoder(["speech"])
     upstream.read_weights(model, spec)
     return model
 

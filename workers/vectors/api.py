@@ -27,6 +27,7 @@ from workers.vectors.models import Embedder, Item, Reranker, input_bytes
 
 MAX_INPUTS = 2048
 MOST_OVERTAKEN_SECONDS = 2.0
+MARGIN = 1.2
 CHUNK_BYTES = 2**18
 # How many tokens an image or a video is taken to become, for the estimate of its step.
 MEDIA_TOKENS = 1024
@@ -70,7 +71,7 @@ class VectorApi:
         self._batch_size = options.batch_size
         self._tasks = Tasks(host, MOST_OVERTAKEN_SECONDS)
         self._model = self._tasks.load(lambda: (Embedder if spec.kind == "embedding" else Reranker)(spec, options))
-        self._correction = Correction(margin=1.2)
+        self._correction = Correction(MARGIN)
         self.routes: Routes
         if isinstance(self._model, Embedder):
             self.routes = {"POST /v1/embeddings": partial(self._embed, self._model)}
@@ -123,7 +124,8 @@ class VectorApi:
         """The items with no more text than is needed, and their counts of tokens."""
 
         def shorten(batch: list[Item]) -> list[tuple[str, int]]:
-            return [self._model.shortened(item.text) if item.text or not item.has_media else ("", 0) for item in batch]
+            read = partial(self._model.shortened, cover=self._cover)
+            return [read(item.text) if item.text or not item.has_media else ("", 0) for item in batch]
 
         found: list[tuple[str, int]] = []
         for start in range(0, len(items), self._batch_size):
@@ -162,7 +164,7 @@ class VectorApi:
     def _with_texts(self, work: Work, query: Item, batch: list[Item], tokens: int) -> tuple[list[Any], int]:
         """For as many of the batch as there is room for, at least one. Each is padded to `tokens`."""
         each_bytes, correction = input_bytes(self._model.shape, tokens), self._correction
-        lowest_bytes = correction.lowest(each_bytes)
+        lowest_bytes = correction.corrected(each_bytes) / MARGIN
         count = int(
             self._tasks.fit(lambda size: correction.corrected(int(size) * each_bytes), len(batch), 1, lowest_bytes)
         )
@@ -176,9 +178,13 @@ class VectorApi:
         )
         size_bytes += sum(picture.width * picture.height for picture in pictures) * PROCESSOR_BYTES_PER_PIXEL
         size_bytes += sum(media.VIDEO_BYTES for each in pair if each.video)
-        self._tasks.fit(lambda _: size_bytes, 1, 1, size_bytes)
+        self._cover(size_bytes)
         query, item = (replace(each, image=each.image and media.decode_image(each.image)) for each in pair)
         return work(query, [item])
+
+    def _cover(self, size_bytes: float) -> None:
+        """For work that can't be made smaller."""
+        self._tasks.fit(lambda _: size_bytes, 1, 1, size_bytes)
 
 
 def _url(given: dict[str, Any], *names: str) -> object:

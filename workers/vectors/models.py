@@ -1,6 +1,6 @@
 """The loaded model: an embedder or a reranker. Every method blocks, and runs on the thread that loaded it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,15 @@ from workers.runtime.estimates import Shape
 from workers.runtime.precision import widen
 from workers.text import checkpoint
 from workers.text.huggingface import govern_remote_code
-from workers.vectors import declared, upstream
+from workers.vectors import sentence_config, upstream
 from workers.vectors.mpnet import MPNet
 
 # Of a long text, only so much is tokenized: this many characters for each token that the model reads, or more if
 # those hold too few tokens.
 _CHARACTERS_PER_TOKEN = (8, 64)
 MAX_CHARACTERS = 500_000
+# A tokenizer keeps several records for each byte and token.
+_TOKENIZER_BYTES_PER_BYTE, _SHORT_TEXT_BYTES = 300, 2**15
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class VectorModel:
 
     def __init__(self, spec: LoadSpec, options: VectorOptions) -> None:
         self.folder = Path(spec.path)
-        self._file_config = declared.read_json(self.folder / "config.json")
+        self._file_config = sentence_config.read_json(self.folder / "config.json")
         if reason := vectors.why_not(spec.kind, self.folder, self._file_config):
             raise ValueError(reason)
         self.config = checkpoint.text_config(spec.path)
@@ -64,17 +66,22 @@ class VectorModel:
             widen(self._model)
         mx.eval(self._model.parameters())
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
-        self._lowercase = declared.read_json(self.folder / "sentence_bert_config.json").get("do_lower_case")
-        self.max_tokens = declared.max_tokens(self.folder, self.config, self._tokenizer, options.max_length)
+        self._lowercase = sentence_config.read_json(self.folder / "sentence_bert_config.json").get("do_lower_case")
+        self.max_tokens = sentence_config.max_tokens(self.folder, self.config, self._tokenizer, options.max_length)
 
     def _load(self, spec: LoadSpec) -> tuple[Any, Any]:
         raise NotImplementedError
 
-    def shortened(self, text: str) -> tuple[str, int]:
-        """A start of the text that holds all that the model reads, and its count of tokens, which may be too many."""
+    def shortened(self, text: str, cover: Callable[[float], None]) -> tuple[str, int]:
+        """A start of the text that holds all that the model reads, and its count of tokens, which may be too many.
+
+        `cover` returns once the worker's charge has room for so many more bytes.
+        """
         for characters in (*(self.max_tokens * each for each in _CHARACTERS_PER_TOKEN), MAX_CHARACTERS):
             start = text[: min(characters, MAX_CHARACTERS)]
             start = start.lower() if self._lowercase else start
+            if (size_bytes := len(start.encode())) > _SHORT_TEXT_BYTES:
+                cover(size_bytes * _TOKENIZER_BYTES_PER_BYTE)
             count = len(self._tokenizer(start, verbose=False)["input_ids"])
             # The cut may fall inside a word and change its tokens, so it must lie well past the limit.
             if len(text) <= characters or count > self.max_tokens + 32:
@@ -94,7 +101,7 @@ class VectorModel:
 
 class Embedder(VectorModel):
     def _load(self, spec: LoadSpec) -> tuple[Any, Any]:
-        name, pooling = self._architecture, declared.pooling_config(self.folder)
+        name, pooling = self._architecture, sentence_config.pooling_config(self.folder)
         is_whole = vectors.makes_own_vectors(self.folder, name)
         folder = (folders.plain_folder if is_whole else folders.top_files)(self.folder, spec)
         if name == "mpnet":
@@ -102,22 +109,19 @@ class Embedder(VectorModel):
         else:
             model = upstream.load_embedder(folder, pooling if is_whole else None)
         # Where no pooling is declared, the model's class has the usual one for its architecture.
-        self._head = declared.Head(self.folder, pooling) if pooling and not is_whole else None
+        self._head = sentence_config.Head(self.folder, pooling) if pooling and not is_whole else None
         return model, upstream.load_processor(folder)
 
     def embed(self, items: Sequence[Item]) -> tuple[list[Any], int]:
         """Texts, or one image. Each gets an array of length 1, and their tokens are counted together."""
         if items[0].has_media:
-            try:
-                vector, tokens = upstream.embed_image(self._model, self._processor, items[0].image)
-            except ValueError as error:
-                raise WorkerError(f"Correct the request. {error}") from None
+            vector, tokens = upstream.embed_image(self._model, self._processor, items[0].image)
             return [_finite(vector)], tokens
         inputs = self._encode([item.text for item in items])
         mask = inputs["attention_mask"]
         output = self._model(inputs["input_ids"], attention_mask=mask)
         found = output.text_embeds if self._head is None else self._head(output.last_hidden_state, mask)
-        rows, is_token = np.array(declared.unit_length(found.astype(mx.float32))), np.array(mask, bool)
+        rows, is_token = np.array(sentence_config.unit_length(found.astype(mx.float32))), np.array(mask, bool)
         # Some models give a vector for each token.
         kept = [row[real] if row.ndim == 2 else row for row, real in zip(rows, is_token, strict=True)]
         return [_finite(row) for row in kept], int(is_token.sum())

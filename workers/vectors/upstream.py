@@ -9,7 +9,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from mlx_vlm import embedding_loader, reranker_loader, utils
+import mlx.core as mx
+from mlx_vlm import embedding_loader, prompt_utils, reranker_loader, utils
+
+from workers.runtime.errors import WorkerError, unsupported
 
 
 def import_architecture(architecture: str) -> None:
@@ -36,8 +39,31 @@ def load_reranker(folder: Path) -> tuple[Any, Any]:
 
 
 def embed_image(model: Any, processor: Any, image: Any) -> tuple[Any, int]:
-    (vector,), tokens = import_module("mlx_vlm.server.embeddings")._embed_images(model, processor, [image])
-    return vector, tokens
+    """The image's vector, and its count of tokens."""
+    refusal = unsupported("images", "The model reads only text.")
+    if getattr(processor, "image_processor", None) is None:
+        raise refusal
+    # A model such as SigLIP has a tower for images alone. The others read one as a turn of a chat.
+    turn = {"role": "user", "content": [{"type": "image"}]}
+    has_tower = getattr(model, "is_dual_encoder", False)
+    try:
+        inputs = utils.prepare_inputs(
+            processor,
+            images=[utils.load_image(image)],
+            prompts=None
+            if has_tower
+            else prompt_utils.get_chat_template(processor, [turn], add_generation_prompt=True),
+            image_token_index=getattr(getattr(model, "config", None), "image_token_index", None),
+        )
+    except ValueError as error:
+        raise WorkerError(f"The model can't read this image: {error}") from None
+    if inputs.get("pixel_values") is None:
+        raise refusal
+    output, mask = model(**inputs), inputs.get("attention_mask")
+    vectors = output.text_embeds if getattr(output, "image_embeds", None) is None else output.image_embeds
+    vector = vectors[0].astype(mx.float32)
+    mx.eval(vector)
+    return vector, 0 if mask is None else int(mask.sum())
 
 
 class Judge:
@@ -49,6 +75,7 @@ class Judge:
         if model.config.model_type == "qwen3_vl":
             self._reranking.ensure_chat_template(processor, str(folder))
         self.max_tokens: int = min(self._reranking.DEFAULT_MAX_LENGTH, max_tokens or 2**31)
+        # Its scoring takes no argument for this.
         vars(self._reranking)["DEFAULT_MAX_LENGTH"] = self.max_tokens
 
     def score(self, query: Any, documents: Sequence[Any], instruction: str | None) -> tuple[list[float], int]:

@@ -94,7 +94,7 @@ def test_an_image_reaches_the_model_as_pixels(tmp_path):
     dark, light = (
         upstream.embed_image(model, processor, Image.new("RGB", (9, 9), shade)) for shade in ("black", "white")
     )
-    assert (dark[0], light[0]) == ([-1], [1])
+    assert (dark[0].tolist(), light[0].tolist()) == ([-1], [1])
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ def test_only_a_well_formed_data_url_is_an_image(embedder):
     texts = ["data:image/png is a kind of URL", "data:image/png ", "data:image/svg+xml,<svg/>", f"{url} is red."]
     assert embed(embedder, texts).shape == (4, 384)
     for image in (url, f"{url}\n", url.replace(";", ";name=red.png;"), f"{url[:60]}\r\n{url[60:]}"):
-        assert "image inputs" in error_of(embedder.post(EMBEDDINGS, input=image), 400)["message"]
+        assert "only text" in error_of(embedder.post(EMBEDDINGS, input=image), 400)["message"]
 
 
 def test_a_long_answer_comes_in_parts_that_make_one_object(embedder):

@@ -1,4 +1,4 @@
-"""`/v1/realtime`: the transcription sessions of OpenAI's Realtime API, with their settings and sockets."""
+"""`/v1/realtime`: the transcription sessions of OpenAI's Realtime API, with their settings and utterances."""
 
 import uuid
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
