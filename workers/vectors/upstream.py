@@ -44,7 +44,7 @@ def embed_image(model: Any, processor: Any, image: Any) -> tuple[Any, int]:
     if getattr(processor, "image_processor", None) is None:
         raise refusal
     # A model such as SigLIP has a tower for images alone. The others read one as a turn of a chat.
-    turn = {"role": "user", "content": [{"type": "image"}]}
+    chat = [{"role": "user", "content": [{"type": "image"}]}]
     has_tower = getattr(model, "is_dual_encoder", False)
     try:
         inputs = utils.prepare_inputs(
@@ -52,7 +52,7 @@ def embed_image(model: Any, processor: Any, image: Any) -> tuple[Any, int]:
             images=[utils.load_image(image)],
             prompts=None
             if has_tower
-            else prompt_utils.get_chat_template(processor, [turn], add_generation_prompt=True),
+            else prompt_utils.get_chat_template(processor, chat, add_generation_prompt=True),
             image_token_index=getattr(getattr(model, "config", None), "image_token_index", None),
         )
     except ValueError as error:
