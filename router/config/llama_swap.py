@@ -74,15 +74,15 @@ def convert(path: Path) -> Conversion:
     return converter.result
 
 
-class Macros:
+class _Macros:
     """Fills macros in, or raises ValueError. `${env.NAME}` becomes `${NAME}`, so that no secret is written out."""
 
     def __init__(self, defined: dict[str, Any]) -> None:
         self._defined = defined
         self._characters = 0
 
-    def of_model(self, name: str, own: dict[str, Any]) -> "Macros":
-        return Macros(self._defined | own | {"MODEL_ID": name})
+    def of_model(self, name: str, own: dict[str, Any]) -> "_Macros":
+        return _Macros(self._defined | own | {"MODEL_ID": name})
 
     def command(self, written: Any) -> list[str]:
         if not isinstance(written, str) or not (
@@ -170,7 +170,7 @@ class _LlamaSwapReader:
 
     def convert(self) -> None:
         top, registry = dict(self._source.data), self.result.registry
-        macros = Macros(_mapping(top.pop("macros", None), "macros"))
+        macros = _Macros(_mapping(top.pop("macros", None), "macros"))
         if not _runs_several(top):
             registry["max_resident_models"] = 1
         for theirs, ours in (("healthCheckTimeout", "load_timeout"), ("globalTTL", "idle_ttl")):
@@ -194,7 +194,7 @@ class _LlamaSwapReader:
         self._note_rest((), top)
         registry["models"] = self._models
 
-    def _entry(self, name: str, theirs: dict[str, Any], macros: Macros) -> dict[str, Any]:
+    def _entry(self, name: str, theirs: dict[str, Any], macros: _Macros) -> dict[str, Any]:
         place = ("models", name)
         macros = macros.of_model(name, _mapping(theirs.pop("macros", None), "macros"))
         command = macros.command(theirs.pop("cmd", None))
@@ -228,7 +228,7 @@ class _LlamaSwapReader:
         self._note_rest(place, theirs)
         return ours | parameters.entry(name, [*map(macros.text, aliases), *parameters.by_id])
 
-    def _filters(self, place: tuple[str, str], written: Any, macros: Macros) -> _Parameters:
+    def _filters(self, place: tuple[str, str], written: Any, macros: _Macros) -> _Parameters:
         filters = dict(_mapping(written, "filters"))
         shared = _mapping(macros.value(filters.pop("setParams", None)), "setParams")
         by_id = _mapping(macros.value(filters.pop("setParamsByID", None)), "setParamsByID")
@@ -238,7 +238,7 @@ class _LlamaSwapReader:
         self._note_rest((*place, "filters"), filters)
         return parameters
 
-    def _add_peer(self, name: str, peer: dict[str, Any], macros: Macros) -> None:
+    def _add_peer(self, name: str, peer: dict[str, Any], macros: _Macros) -> None:
         shared: dict[str, Any] = {"url": macros.text(peer.pop("proxy", None))}
         if key := peer.pop("apiKey", None):
             shared["api_key"] = macros.text(key)

@@ -32,8 +32,6 @@ _OTHER_RUNTIMES = {"onnx", "openvino", "original", "coreml", "gguf"}
 _PARALLEL_FILES = 4
 _REPORT_SECONDS = 0.1
 NO_SUCH_MODEL = "the hub has no such model. Check the name, or set HF_TOKEN if it is private"
-
-
 _KEPT = ".kept.incomplete"
 _SHA256 = re.compile(r"[0-9a-f]{64}")  # the name of every large file, and what proves a resumed one right
 

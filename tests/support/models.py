@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from router.models import hub
+from router.models.sources import hub
 
 WHISPER = "openai/whisper-tiny"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
