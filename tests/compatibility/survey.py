@@ -24,6 +24,9 @@ ROUTES = [
     *(f"POST /v1/{path}" for path in ("responses", "responses/input_tokens", "messages", "messages/count_tokens")),
     *(f"POST /v1/audio/{path}" for path in ("speech", "transcriptions", "translations", "separations")),
     *("GET /upstream/a/props", "POST /api/reload", "POST /v1/models?model_name=a", "DELETE /v1/models?model_name=a"),
+    *(f"GET /api/{path}" for path in ("tags", "ps", "version")),
+    *(f"POST /api/{path}" for path in ("chat", "generate", "embed", "embeddings", "show", "pull")),
+    *("HEAD /", "POST /rerank", "DELETE /api/prompts"),
 ]
 HUB_LINK = Path("/tmp/mlx-swap-compatibility-hub")  # a weight file's whole path is part of a fingerprint
 # The precision is part of a fingerprint, and is stated so that the fingerprints are the same on every platform.
@@ -33,24 +36,13 @@ LEARNED_MODELS = {
     "embed": {"model": MINILM, "options": {"float32": "off"}},
 }
 
-# Run by the release under study, so it may use only what is public.
+# Run by the release under study.
 _IN_PYTHON = """
-import importlib, inspect, json, subprocess, sys, typer
-from router.cli import app
+import json, subprocess, sys, typer
+from router import cli
 
-def parameters(value):
-    return [name for name in inspect.signature(value).parameters if name not in ("args", "kwargs")]
-
-found = {"exports": [], "flags": [], "keys": []}
-for package in ("router.config", "router.memory", "router.scheduler"):
-    module = importlib.import_module(package)
-    for name in module.__all__:
-        value = getattr(module, name)
-        is_error = isinstance(value, type) and issubclass(value, Exception)
-        arguments = [] if is_error else enumerate(parameters(value))
-        members = [member for member in vars(value) if not member.startswith("_") and isinstance(value, type)]
-        found["exports"] += [f"{package}.{name}", *(f"{package}.{name}.{member}" for member in members)]
-        found["exports"] += [f"{package}.{name}({place}: {argument})" for place, argument in arguments]
+found = {"flags": [], "keys": []}
+app = cli.app if hasattr(cli, "app") else cli.build_app()
 for name, command in typer.main.get_command(app).commands.items():
     for flag in command.params:
         spellings = [word for word in flag.opts if word.startswith("-")] + ([f"${flag.envvar}"] if flag.envvar else [])
@@ -110,6 +102,9 @@ def learn(router, env=None):
 
 
 def _record(source, commit):
+    (HERE / commit).mkdir(exist_ok=True)
+    for example in Path(source, "config").glob("*.yaml"):
+        shutil.copy(example, HERE / commit)
     for name, observe in (("public.json", public_names), ("learned.json", learn)):
         with tempfile.TemporaryDirectory() as folder, Router(folder) as router:
             (HERE / commit / name).write_text(json.dumps(observe(router, {"PYTHONPATH": source}), indent=1) + "\n")

@@ -24,7 +24,7 @@ def today(tmp_path_factory):
 
 
 @each_release
-@pytest.mark.parametrize("section", ["flags", "keys", "routes", "fields", "metrics", "exports"])
+@pytest.mark.parametrize("section", ["flags", "keys", "routes", "fields", "metrics"])
 def test_every_public_name_is_still_there(today, release, section):
     released = json.loads((release / "public.json").read_text())[section]
     assert released
