@@ -63,9 +63,3 @@ def _root(
 def main() -> None:
     first = "".join(sys.argv[1:2])
     build_app([first] if first in COMMANDS else [] if first == "--version" else COMMANDS)(prog_name="mlx-swap")
-
-
-def __getattr__(name: str) -> typer.Typer:
-    if name != "app":
-        raise AttributeError(name)
-    return build_app()

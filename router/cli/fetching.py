@@ -1,3 +1,0 @@
-"""Moved to `router.cli.disk`."""
-
-from router.cli.disk import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `router.models.hub_client`."""
-
-from router.models.hub_client import *  # noqa: F403
