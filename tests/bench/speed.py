@@ -72,11 +72,11 @@ def checkout(text):
     raise argparse.ArgumentTypeError(f"{folder} has no .venv that runs its own code. Run `./run --help` there first.")
 
 
-def rows(benchmark, against, is_smallest):
+def rows(benchmark, against, sizes):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         router = stack.enter_context(Router(folder))
         other = stack.enter_context(OtherRouter(Path(folder, "other"), against)) if against else None
-        offered = {"other": other} | (SMALLEST if is_smallest else {})
+        offered = {"other": other} | sizes
         taken = offered.keys() & inspect.signature(benchmark).parameters.keys()
         yield from benchmark(router, **{name: offered[name] for name in taken})
 
@@ -86,13 +86,15 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default all")
     parser.add_argument("--against", type=checkout, metavar="CHECKOUT", help="another checkout to compare with")
     parser.add_argument("--smallest", action="store_true", help="only see that they run; the figures mean nothing")
+    parser.add_argument("--rounds", type=int, metavar="N", help="in place of each benchmark's own number of rounds")
     given = parser.parse_args()
+    sizes = (SMALLEST if given.smallest else {}) | ({"rounds": given.rounds} if given.rounds else {})
     if unknown := set(given.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is named {min(unknown)}")
     print("| Measure | mlx-swap | Baseline | Result | Target | |\n|---|---|---|---|---|---|")
     missed = False
     for name in given.names or BENCHMARKS:
-        for row in rows(BENCHMARKS[name], given.against, given.smallest):
+        for row in rows(BENCHMARKS[name], given.against, sizes):
             print(row, flush=True)
             missed |= not row.met
     sys.exit(missed and not given.smallest)

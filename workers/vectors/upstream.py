@@ -50,9 +50,7 @@ def embed_image(model: Any, processor: Any, image: Any) -> tuple[Any, int]:
         inputs = utils.prepare_inputs(
             processor,
             images=[utils.load_image(image)],
-            prompts=None
-            if has_tower
-            else prompt_utils.get_chat_template(processor, chat, add_generation_prompt=True),
+            prompts=None if has_tower else prompt_utils.get_chat_template(processor, chat, add_generation_prompt=True),
             image_token_index=getattr(getattr(model, "config", None), "image_token_index", None),
         )
     except ValueError as error:
