@@ -1,4 +1,4 @@
-"""Ollama, llama.cpp's router and mlx_lm.server, each on loopback with folders of its own and room for one of two models.
+"""Ollama, llama.cpp's router and mlx_lm.server, each on loopback, with its own folders and room for one model.
 
 The models are `a` and `b`. From conda-forge, install the first two programs in separate environments: in one,
 Ollama loads llama.cpp's libggml and crashes.
