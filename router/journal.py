@@ -1,4 +1,7 @@
-"""What has happened, told once to the log, the metrics and the status page."""
+"""What has happened, told once to the log, the metrics and the status page.
+
+A `Report` is only counted, since those come too often to be logged or kept.
+"""
 
 import itertools
 import logging
@@ -44,6 +47,34 @@ class Happening:
     drain_seconds: float | None = None
     id: int = field(default_factory=itertools.count(1).__next__)
     time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class TokensUsed:
+    """One request to a built-in worker has ended."""
+
+    model: str
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    generation_seconds: float
+
+
+@dataclass(frozen=True)
+class StoreUsed:
+    model: str
+    event: str  # "save", "hit" or "miss"
+
+
+@dataclass(frozen=True)
+class GuessSettled:
+    """A prefetched model has had its first request, or has gone without one."""
+
+    model: str
+    used: bool
+
+
+Report = TokensUsed | StoreUsed | GuessSettled
 
 
 class Journal:

@@ -1,5 +1,6 @@
 """Readings from libproc and sysctl. RSS alone can miss nearly all of a process's Metal memory."""
 
+import contextlib
 import ctypes
 import mmap
 import struct
@@ -8,13 +9,17 @@ from typing import Any
 
 import psutil
 
-from router.memory.readings import SystemMemory
+from router.memory.readings import Level, SystemMemory
 
 # rusage_info_v0: a 16-byte uuid and six counters, then ri_resident_size, ri_phys_footprint and two times.
 _RUSAGE_INFO_V0 = 0
 _RUSAGE = struct.Struct("=64xQQ16x")
-_PRESSURE_NORMAL = 1
-# The pages that can be had without swapping: free ones, the file cache, and those that their owner lets go.
+# xsw_usage: the total, available and used bytes, then the page size and a flag.
+_SWAP_USED = struct.Struct("=16xQ8x")
+# Every Mac is little-endian, so a 32-bit value reads the same from this wider buffer.
+_NUMBER = struct.Struct("=Q")
+# The pages that can be had without swapping: free ones, the file cache, and those that their owner lets go. psutil's
+# figure leaves out the file cache that is in use, such as the weights that a worker has just read.
 _AVAILABLE_PAGES = ("vm.page_free_count", "vm.page_pageable_external_count", "vm.page_purgeable_count")
 
 
@@ -31,22 +36,20 @@ class DarwinMeter:
         return int(max(_RUSAGE.unpack(buffer.raw)))
 
     def system(self) -> SystemMemory:
-        warned = (self._sysctl("kern.memorystatus_vm_pressure_level") or _PRESSURE_NORMAL) > _PRESSURE_NORMAL
-        try:
-            memory = self._virtual_memory()
-        except Exception:
-            # psutil 7.2 raises on macOS 27, where the kernel's statistics have outgrown the struct that it passes.
-            total, pages = self._sysctl("hw.memsize"), [self._sysctl(name) for name in _AVAILABLE_PAGES]
-            if not total or None in pages:
-                raise
-            return SystemMemory(total, min(total, sum(filter(None, pages)) * mmap.PAGESIZE), warned)
-        return SystemMemory(memory.total, memory.available, warned, memory.wired)
+        total_bytes = self._sysctl("hw.memsize")
+        available_bytes = min(total_bytes, sum(map(self._sysctl, _AVAILABLE_PAGES)) * mmap.PAGESIZE)
+        level, wired_bytes, swap_bytes = Level.NORMAL, None, 0
+        with contextlib.suppress(OSError, ValueError):
+            level = Level(self._sysctl("kern.memorystatus_vm_pressure_level"))
+        with contextlib.suppress(OSError):
+            swap_bytes = self._sysctl("vm.swapusage", _SWAP_USED)
+        # psutil 7.2 raises on macOS 27, where the kernel's statistics have outgrown the struct that it passes.
+        with contextlib.suppress(Exception):
+            wired_bytes = self._virtual_memory().wired
+        return SystemMemory(total_bytes, available_bytes, level, wired_bytes, swap_bytes)
 
-    def _sysctl(self, name: str) -> int | None:
-        # Every Mac is little-endian, so a 32-bit value reads the same from this wider buffer.
-        value = ctypes.c_uint64(0)
-        size = ctypes.c_size_t(ctypes.sizeof(value))
-        status = self._library.sysctlbyname(
-            name.encode(), ctypes.pointer(value), ctypes.pointer(size), None, ctypes.c_size_t(0)
-        )
-        return None if status else value.value
+    def _sysctl(self, name: str, layout: struct.Struct = _NUMBER) -> int:
+        buffer, size = ctypes.create_string_buffer(layout.size), ctypes.c_size_t(layout.size)
+        if self._library.sysctlbyname(name.encode(), buffer, ctypes.pointer(size), None, ctypes.c_size_t(0)):
+            raise OSError(f"sysctl {name} failed")
+        return int(layout.unpack(buffer.raw)[0])

@@ -12,10 +12,10 @@ from typing import Any
 
 from router import tasks
 from router.errors import OUTPUT_MARK
+from router.journal import StoreUsed, TokensUsed
 from router.models import blas
-from router.models.plan import LoadPlan
+from router.models.sizing import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.reports import StoreUsed, TokensUsed
 from router.pool.store import SaveTotals
 from router.pool.worker import Surroundings, Worker
 from router.processes.channel import Channel
@@ -153,13 +153,17 @@ class BuiltinWorker(Worker):
                 self.progress_at = self.clock.now()
             case "want":
                 self._serial = message["serial"]
-                size, least, cached = message["bytes"], message.get("least_bytes"), message.get("cached_bytes", 0)
+                size, least, cached = (
+                    message["bytes"],
+                    message.get("least_bytes", message["bytes"]),
+                    message.get("cached_bytes", 0),
+                )
                 if size < self._allowed_bytes:
-                    self.measured_bytes, self.rested_at = min(self.measured_bytes, size), self.clock.now()
-                around.dispatch(events.Wants(self.id, size, message["waiting"], least, cached))
+                    self.measured_bytes, self.shrank_at = min(self.measured_bytes, size), self.clock.now()
+                around.dispatch(events.Wants(self.id, size, least, message["waiting"], cached))
             case "rest":
                 self._serial, self.measured_bytes = message["serial"], message["bytes"]
-                self.rested_at = self.clock.now()
+                self.shrank_at = self.clock.now()
                 around.dispatch(events.Rests(self.id, message["bytes"], message.get("cached_bytes", 0)))
             case "usage":
                 around.report(TokensUsed(self.name, **message))
@@ -171,6 +175,7 @@ class BuiltinWorker(Worker):
                 self.warming_since = None
                 around.dispatch(events.Warmed(self.id))
             case "ready":
+                self.device = message.get("device")
                 self._ready.set()
             case "failed":
                 self._failure = " ".join(message["message"].split())[:1000]

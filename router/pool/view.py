@@ -47,33 +47,35 @@ class View:
 
     def state_of(self, name: str) -> State:
         """A `url` model is always ready, as far as the router knows."""
-        row = self._table.rows.get(name)
-        return row.state if row else State.READY if name in self._registry.models else State.UNLOADED
+        record = self._table.models.get(name)
+        return record.state if record else State.READY if name in self._registry.models else State.UNLOADED
 
     def kind_of(self, model: Model) -> str | None:
         files = self._registry.located.get(model.name)
         return (files.kind if files else None) or model.entry.kind
 
     def worker_of(self, name: str) -> int | None:
-        row = self._table.rows.get(name)
-        return row.worker.id if row and row.worker else None
+        record = self._table.models.get(name)
+        return record.worker.id if record and record.worker else None
 
     def is_unused(self, name: str) -> bool:
         """Whether the scheduler knows the model, and has no worker, download or waiter for it."""
-        row = self._table.rows.get(name)
-        return row is not None and not (row.queue or row.worker or row.waiter or row.state is State.DOWNLOADING)
+        record = self._table.models.get(name)
+        return record is not None and not (
+            record.queue or record.worker or record.waiter or record.state is State.DOWNLOADING
+        )
 
     def memory(self) -> Status:
         table, system = self._table, self._fleet.system
         return {
             "budget_bytes": _finite(table.limits.budget_bytes),
             "charged_bytes": table.charged_bytes,
-            "measured_bytes": sum(process.measured_bytes for process in table.processes()),
-            "spare_bytes": sum(spare.charged_bytes for spare in table.spares.values()),
+            "measured_bytes": table.measured_bytes,
+            "spare_bytes": sum(spare.charge.total_bytes for spare in table.spares.values()),
             "system_total_bytes": system.total_bytes,
             "system_available_bytes": system.available_bytes,
             "system_wired_bytes": system.wired_bytes,
-            "pressure": self._pressure.active,
+            "pressure": self._pressure.is_active,
             "pressure_threshold_bytes": _finite(table.limits.pressure_threshold_bytes),
         }
 
@@ -97,11 +99,14 @@ class View:
     def active_models(self) -> list[Status]:
         """Like `models`, without those that are unloaded and have only zeros to report. It suits a large registry."""
         in_flight, missing = self._in_flight(), self._fleet.wired.shortfall_bytes
-        rows = self._table.rows
+        records = self._table.models
         return [
             self._describe(model, in_flight[name])
             for name, model in self._every().items()
-            if (row := rows.get(name)) is None or row.state is not State.UNLOADED or row.queue or name in missing
+            if (record := records.get(name)) is None
+            or record.state is not State.UNLOADED
+            or record.queue
+            or name in missing
         ]
 
     def model(self, name: str) -> Status | None:
@@ -119,19 +124,19 @@ class View:
         return Counter(lease.model.name for lease in self._leases.values() if lease.granted_at is not None)
 
     def _describe(self, model: Model, in_flight: int) -> Status:
-        entry, now, row = model.entry, self._clock.now(), self._table.rows.get(model.name)
-        worker = row.worker if row else None
+        entry, now, record = model.entry, self._clock.now(), self._table.models.get(model.name)
+        worker = record.worker if record else None
         running = self._fleet.workers.get(worker.id) if worker else None
-        first = row.queue.oldest() if row else None
+        first = record.queue.oldest() if record else None
         download = self._downloads.progress.get(model.name)
         idle = expires_in = None
-        if row and worker and row.state is State.READY and not worker.leases:
-            idle = round(now - worker.last_used_at, 3)
-            expires_in = _finite(round(max(0, row.idle_ttl_seconds - idle), 3))
+        if record and worker and record.state is State.READY and not worker.work.leases:
+            idle = round(now - worker.work.last_used_at, 3)
+            expires_in = _finite(round(max(0, record.idle_ttl_seconds - idle), 3))
         cause = worker.departure.cause if worker and worker.departure else None
-        growth = worker.growth if row and worker and row.state is not State.STOPPING else None
-        too_large = refusals.can_never_fit(self._table, row) if row and worker is None else None
-        retry_in = row.backoff.until - now if row else 0
+        growth = worker.charge.growth if record and worker and record.state is not State.STOPPING else None
+        too_large = refusals.can_never_fit(self._table, record) if record and worker is None else None
+        retry_in = record.backoff.until - now if record else 0
         return {
             "id": model.name,
             "aliases": list(entry.aliases),
@@ -140,22 +145,26 @@ class View:
             "pinned": entry.pinned,
             "state": self.state_of(model.name),
             "pid": running.process.pid if running and running.process else None,
-            "memory_bytes": worker.measured_bytes if worker else 0,
-            "charged_bytes": worker.charged_bytes if worker else 0,
-            "expected_bytes": row.profile.expected_bytes if row else None,
+            "device": running.device if running else None,
+            "memory_bytes": worker.charge.measured_bytes if worker else 0,
+            "charged_bytes": worker.charge.total_bytes if worker else 0,
+            "cached_bytes": worker.charge.cached_bytes if worker else 0,
+            "expected_bytes": record.profile.expected_bytes if record else None,
             "not_returned_bytes": self._fleet.wired.shortfall_bytes.get(model.name, 0),
             "in_flight": in_flight,
-            "queued": len(row.queue) if row else 0,
-            "queued_by_priority": {word: row.queue.count(each) if row else 0 for word, each in PRIORITIES.items()},
+            "queued": len(record.queue) if record else 0,
+            "queued_by_priority": {
+                word: record.queue.count(each) if record else 0 for word, each in PRIORITIES.items()
+            },
             "waiting_for_memory": growth.waiting if growth else 0,
-            "wished": row is not None and row.intent is Intent.WISH,
+            "wished": record is not None and record.intent is Intent.WISH,
             "prefetched": worker is not None and worker.prefetched,
             "oldest_wait_seconds": round(now - first.arrived_at, 3) if first else None,
-            "waiting_for": refusals.waiting_for(self._table, row) if row and first else None,
+            "waiting_for": refusals.waiting_for(self._table, record) if record and first else None,
             "idle_seconds": idle,
             "expires_in_seconds": expires_in,
             "leaving_because": f"{cause.reason} {cause.detail}".strip() if cause else None,
-            "error": too_large.message if too_large else row.error if row else None,
+            "error": too_large.message if too_large else record.error if record else None,
             "retry_in_seconds": round(retry_in, 3) if retry_in > 0 else None,
             "download": {"done_bytes": download.done_bytes, "total_bytes": download.total_bytes} if download else None,
         }

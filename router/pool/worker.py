@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from router.clock import Clock
 from router.errors import OUTPUT_MARK
+from router.journal import Report
 from router.memory.learned import Run
 from router.memory.wired import Baseline
-from router.models.plan import LoadPlan
+from router.models.sizing import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.reports import Report
 from router.pool.store import SaveTotals, StoreFolders
 from router.processes.guard import DEFAULT_GRACE_SECONDS
 from router.processes.launcher import Launcher
@@ -50,10 +50,11 @@ class Worker(ABC):
         self.started_at = self.clock.now()
         self.ready_at: float | None = None
         self.draining_since: float | None = None
+        self.device: str | None = None  # "gpu" or "cpu", as a built-in worker reports it
         self.progress_at = 0.0
         self.measured_bytes = 0
         self.load_peak_bytes = 0
-        self.rested_at = 0.0  # when it last said that it had shrunk, which outdates a reading under way
+        self.shrank_at = 0.0  # when it last said that it had shrunk, which outdates a reading under way
         self.run: Run | None = None
         self.wired_baseline: Baseline | None = None
         self.death: str | None = None  # why it ended, if not by request

@@ -1,23 +1,19 @@
-"""The table of workers and the queues of requests, as a pure function of events.
+"""Who runs and who goes, as a pure function of events.
 
-`Scheduler.handle(event, now)` applies one event and returns commands for the pool to carry out. It does no I/O and
-reads no clock, so the property tests and the trace simulator run the very code that serves.
+`Scheduler.handle(event, now)` takes one event and returns commands for the pool to carry out. It does no I/O and reads
+no clock, so the state machine and the simulator run the very code that serves.
 
-An event only records a fact in the table (`facts`). One pass (`core`) then makes every decision afresh:
+The state is in `records`. Each piece of it has one owner, which alone changes it:
 
-    admission   lets a new request into its model's `queue`, or refuses it
-    lifecycle   moves each model that was touched through its states
-    tending     serves that model's queue, keeps its deadlines, and puts it in the `line` if it needs room
-    pressure    answers other programs' use of memory
-    placement   walks the line and finds `room` for each waiter: a load, a worker's `growth`, or a `prefetch`
+    requests    each model's `queue`, the leases, and the line of models that wait to load
+    lifecycle   each model's state, and its worker from start to exit
+    ledger      what each process is charged, and what it has asked for
+    spares      the workers that have no model yet
+    pressure    what other programs leave of the machine's memory
+    forecast    which models will be asked for
 
-To get room, a waiter consults these in turn:
-
-    victims     the one test of whether it may evict a worker; `policies` choose among those that it may
-    patience    how long it lets busy victims go on before they drain
-    checks      whether its own model can still load, before anything is drained or stopped for it
-
-What is left over goes to `spares`. Start reading at `records`, which has a `Row` for each model, and `core`.
+The `planner` only reads them. It finds room for each waiter, by the rules in `victims` and `policies`, and `leftovers`
+shares what remains among spares and caches. The result is a `plan`, which `core` hands to the owners. Start at `core`.
 """
 
 from router.scheduler.core import Scheduler

@@ -91,7 +91,7 @@ class Allow:
     size_bytes: int  # what it may hold
     most_bytes: int | None  # the most that it could ever get; None for no limit
     coming: bool = False  # room is being freed for it
-    make_way: bool = False  # it is to hand back the requests that wait for memory, so that it can drain
+    make_way: bool = False  # it is to hand back or set aside the requests that wait for memory
 
 
 @dataclass(frozen=True)

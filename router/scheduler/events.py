@@ -99,12 +99,12 @@ class Ready:
 
 @dataclass(frozen=True)
 class Wants:
-    """A worker asks to be charged this much in all. It replaces its last `Wants` or `Rests`."""
+    """A worker would like to be charged this much in all. It replaces its last `Wants` or `Rests`."""
 
     worker: int
     size_bytes: int
+    least_bytes: int  # what it can't go on without
     waiting: int = 0  # how many of its requests are held up for lack of memory
-    least_bytes: int | None = None  # what it can't go on without; None for all that it asks
     cached_bytes: int = 0  # the part of its size that it would free on `Shed`
 
 
@@ -161,6 +161,8 @@ class Unload:
 
 @dataclass(frozen=True)
 class Shutdown:
+    """No new request is admitted. Those that wait or run have this long."""
+
     timeout_seconds: float
 
 
@@ -169,22 +171,5 @@ class Tick:
     pass
 
 
-Event = (
-    Configured
-    | Arrived
-    | Left
-    | Fetched
-    | Checked
-    | Warmed
-    | Ready
-    | Wants
-    | Rests
-    | Died
-    | Wedged
-    | Exited
-    | Sampled
-    | Wish
-    | Unload
-    | Shutdown
-    | Tick
-)
+ProcessEvent = Warmed | Ready | Wants | Rests | Died | Wedged | Exited
+Event = Configured | Arrived | Left | Fetched | Checked | ProcessEvent | Sampled | Wish | Unload | Shutdown | Tick

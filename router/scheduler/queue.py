@@ -17,7 +17,6 @@ class Ticket:
     """A request, from its arrival until it leaves."""
 
     id: int
-    model: str
     label: str
     priority: Priority
     key: str

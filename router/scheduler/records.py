@@ -1,42 +1,68 @@
-"""What the scheduler keeps about each model, each worker, and each waiter for room."""
+"""The scheduler's state. Anyone may read it, and only the owner that is named here changes a piece of it."""
 
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from router.scheduler.commands import Allow, Cause
-from router.scheduler.demand import Use
-from router.scheduler.events import Checked, Fetched, Profile, Unload
+from router.scheduler.events import Limits, Profile
 from router.scheduler.queue import Queue, Ticket
 from router.scheduler.states import Priority, State
 
 AGEING_STEP_SECONDS = 30.0
+# A worker that has just gone idle is about to give back its growth, and gets this long to do so.
+REST_SECONDS = 3.0
 
 
-class Condition(Enum):
-    """What the pool last said of a process."""
+@dataclass(slots=True, eq=False)
+class Growth:
+    """A worker's request for a larger charge, from its first `Wants` until it rests. The ledger's."""
 
-    STARTING = auto()
-    UP = auto()  # a worker is ready, or a spare has done its imports
-    HUNG = auto()
-    DEAD = auto()
-    GONE = auto()
-
-
-class Intent(Enum):
-    """What the operator has said about loading a model, apart from requests and pins."""
-
-    NONE = auto()
-    PRELOAD = auto()
-    WISH = auto()
-    ONLY_IF_ASKED = auto()  # it was unloaded, or its prefetch failed, so it is not prefetched
+    resting_bytes: int  # its charge before that, without its cache
+    wanted_bytes: int = 0
+    least_bytes: int = 0
+    waiting: int = 0  # its requests that wait for memory
+    all_wait: bool = False  # those were all that it had when it asked
+    waiting_since: float = 0.0
+    emptied_at: float = math.inf  # from then on, making way has freed all that it will
+    first_lease: int | None = None  # while it holds this one, it goes before older requests
 
 
-class Purpose(Enum):
-    LOAD = auto()  # for a request, a wish or a pin
-    GROWTH = auto()
-    PRELOAD = auto()
-    PREFETCH = auto()
+@dataclass(slots=True, eq=False)
+class Charge:
+    """The memory that a process is counted as holding. The ledger's."""
+
+    allowed_bytes: int  # its expected size at first, and then what it was granted
+    measured_bytes: int = 0
+    cached_bytes: int = 0  # what `Shed` would free of it
+    shed_at: float = math.inf  # when it was sent a `Shed` that it has yet to answer
+    growth: Growth | None = None
+    told: Allow | None = None  # the last answer, so that only a change is sent
+
+    @property
+    def total_bytes(self) -> int:
+        return max(self.allowed_bytes, self.measured_bytes)
+
+    @property
+    def firm_bytes(self) -> int:
+        """Without its cache."""
+        return max(self.allowed_bytes, self.measured_bytes) - self.cached_bytes
+
+    @property
+    def lasting_bytes(self) -> int:
+        """Without its cache, and without the growth that it will give back when it rests."""
+        return min(self.growth.resting_bytes, self.firm_bytes) if self.growth else self.firm_bytes
+
+
+@dataclass(slots=True, eq=False)
+class Work:
+    """What a worker runs and has run. It belongs to `requests`."""
+
+    last_used_at: float
+    leases: dict[int, Ticket] = field(default_factory=dict)  # the longest held first
+    running: list[int] = field(default_factory=lambda: [0] * len(Priority))  # leases, by priority
+    last_ended_at: list[float] = field(default_factory=lambda: [-math.inf] * len(Priority))
+    keep_alive_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +72,66 @@ class Departure:
     cause: Cause
     since: float
     final: bool
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    """The lifecycle's, apart from its charge and its work."""
+
+    id: int
+    revision: str
+    started_at: float
+    charge: Charge
+    work: Work
+    prefetched: bool = False  # and nobody has asked for it since
+    ready_at: float = math.inf
+    is_broken: bool = False  # it has hung or died
+    departure: Departure | None = None
+
+    @property
+    def is_leaving_for_good(self) -> bool:
+        return self.departure is not None and self.departure.final
+
+
+@dataclass(slots=True, eq=False)
+class Spare:
+    """It belongs to `spares`, apart from its charge."""
+
+    id: int
+    charge: Charge
+    only_for: str | None  # the one model that it was started for, if imports for all didn't fit
+    warmed_for: set[str] = field(default_factory=set)
+    is_warm: bool = False
+    is_stopping: bool = False
+
+
+class Purpose(Enum):
+    LOAD = auto()  # for a request, a wish or a pin
+    PRELOAD = auto()
+    PREFETCH = auto()
+    GROWTH = auto()  # of a worker that gets by meanwhile
+    HELD_UP = auto()  # growth, without which a worker can do nothing
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Waiter:
+    """A model that needs room, to load or to grow."""
+
+    model: "Model"
+    purpose: Purpose
+    priority: Priority
+    since: float  # its standing rises from then
+    fair_wait_from: float
+    order: tuple[float, int] = (math.inf, 0)  # the smaller goes first
+
+
+class Intent(Enum):
+    """What the operator has said about loading a model, apart from requests and pins."""
+
+    NONE = auto()
+    PRELOAD = auto()
+    WISH = auto()
+    ONLY_IF_ASKED = auto()  # it was unloaded, or its prefetch failed, so it is not prefetched
 
 
 @dataclass(frozen=True)
@@ -59,114 +145,30 @@ class Backoff:
 
 
 @dataclass(slots=True, eq=False)
-class Waiter:
-    """A model that needs room, to load or to grow."""
+class Model:
+    """It has one worker at most, so a replacement always waits for the old one's exit."""
 
-    row: "Row"
-    purpose: Purpose
-    priority: Priority
-    since: float  # its standing rises from then; for a worker that grows, only while it is held up
-    fair_wait_from: float
-    order: tuple[float, int] = (math.inf, 0)  # the smaller goes first
-    drains_from: float = -math.inf  # when its victims began to drain; stale if before `fair_wait_from`
-    blockers: tuple["Row", ...] = ()  # the workers whose room it was last found to need
-    is_held_up: bool = False  # it is a worker that can do nothing until it has grown
-
-
-@dataclass(slots=True, eq=False)
-class Growth:
-    """A worker's request for a larger charge, from its first `Wants` until it rests."""
-
-    resting_bytes: int  # what it was allowed before that, to which it will return
-    wanted_bytes: int = 0
-    least_bytes: int = 0
-    waiting: int = 0  # requests that are held up for lack of memory
-    waiting_since: float = 0.0  # or since it was last granted more
-    leases: int = 0  # how many it held when it last asked
-    waiter: Waiter | None = None  # while its charge is short of what it wants
-
-
-@dataclass(slots=True, eq=False)
-class ProcessRecord:
-    """What workers and spares have in common."""
-
-    id: int
-    allowed_bytes: int  # its expected size at first, and then what it was granted
-    measured_bytes: int = 0
-    condition: Condition = Condition.STARTING
-    trouble: str = ""  # why it hangs or died
-    departure: Departure | None = None
-
-    @property
-    def charged_bytes(self) -> int:
-        return max(self.allowed_bytes, self.measured_bytes)
-
-
-@dataclass(slots=True, eq=False)
-class SpareRecord(ProcessRecord):
-    only_for: str | None = None  # the one model that it was started for, if it had no room to import for all
-    warmed_for: set[str] = field(default_factory=set)
-
-
-@dataclass(slots=True, eq=False)
-class WorkerRecord(ProcessRecord):
-    revision: str = ""
-    started_at: float = 0.0
-    ready_at: float = math.inf
-    last_used_at: float = 0.0
-    keep_alive_seconds: float | None = None
-    leases: dict[int, Ticket] = field(default_factory=dict)  # the longest held first
-    running: list[int] = field(default_factory=lambda: [0] * len(Priority))  # leases, by priority
-    last_ended_at: list[float] = field(default_factory=lambda: [-math.inf] * len(Priority))
-    prefetched: bool = False  # and nobody has asked for it since
-    growth: Growth | None = None
-    told: Allow | None = None  # the last answer, so that only a change is sent
-    cached_bytes: int = 0  # of its charge, what `Shed` would free
-    shed_at: float = math.inf  # when it was sent a `Shed` that it hasn't answered
-
-    @property
-    def firm_bytes(self) -> int:
-        return self.charged_bytes - self.cached_bytes
-
-    @property
-    def lasting_bytes(self) -> int:
-        """Its charge, without its cache and the growth that it will give back when it rests."""
-        return min(self.growth.resting_bytes, self.firm_bytes) if self.growth else self.firm_bytes
-
-    @property
-    def held_up_waiter(self) -> Waiter | None:
-        waiter = self.growth.waiter if self.growth else None
-        return waiter if waiter and waiter.is_held_up else None
-
-    @property
-    def is_leaving_for_good(self) -> bool:
-        return self.departure is not None and self.departure.final
-
-
-@dataclass(slots=True, eq=False)
-class Row:
-    """A model. It has one worker at most, so a replacement always waits for the old one's exit."""
-
+    # The lifecycle's:
+    name: str
     profile: Profile
     state: State = State.UNLOADED
-    worker: WorkerRecord | None = None
-    queue: Queue = field(default_factory=Queue)
-    waiter: Waiter | None = None  # while it is in the line
+    worker: Worker | None = None
     intent: Intent = Intent.NONE
     removed: bool = False  # it has left the registry, and is kept until its worker has gone
-    news: Fetched | Checked | Unload | None = None  # recorded by an event, for the pass to act on
     check_began_at: float | None = None  # while a `Check` is unanswered
     checked_at: float = -math.inf
-    timeouts_from: float = -math.inf  # its own download and load don't count as waiting for room
     backoff: Backoff = Backoff()
     error: str | None = None
     oversize_bytes: int = 0  # what it measured at readiness, if that was too much
-    use: Use = field(default_factory=Use)
+    # Those of `requests`:
+    queue: Queue = field(default_factory=Queue)
+    waiter: Waiter | None = None  # while it is in the line
+    headway_at: float = -math.inf  # when its queue last came nearer to being served
+    # The forecast's:
+    visits: float = 0.0
+    last_visit: int = 0
+    # The agenda's:
     wake_at: float = math.inf
-
-    @property
-    def name(self) -> str:
-        return self.profile.name
 
     @property
     def ageing_step_seconds(self) -> float:
@@ -177,8 +179,74 @@ class Row:
     def idle_ttl_seconds(self) -> float:
         if self.profile.pinned:
             return math.inf
-        keep_alive = self.worker.keep_alive_seconds if self.worker else None
+        keep_alive = self.worker.work.keep_alive_seconds if self.worker else None
         return self.profile.idle_ttl_seconds if keep_alive is None else keep_alive
 
     def has_work(self, priority: Priority) -> bool:
-        return bool((self.worker and self.worker.running[priority]) or self.queue.count(priority))
+        return bool((self.worker and self.worker.work.running[priority]) or self.queue.count(priority))
+
+    def place_in_line(self, priority: Priority, asked_at: float) -> float:
+        """The time at which its standing is high, so that ageing never has to reorder the line."""
+        return asked_at + priority * self.ageing_step_seconds
+
+
+@dataclass(slots=True, eq=False)
+class Table:
+    # The core's:
+    limits: Limits
+    now: float = 0.0
+    shutdown_at: float | None = None  # the deadline, once a shutdown has begun
+    blockers: dict[Model, list[Model]] = field(default_factory=dict)  # as in the last plan
+    draining_since: dict[Model, float] = field(default_factory=dict)  # as in the last plan
+    # The lifecycle's:
+    models: dict[str, Model] = field(default_factory=dict)
+    workers: dict[Model, Worker] = field(default_factory=dict)
+    pins: dict[str, Model] = field(default_factory=dict)  # without those that an operator has unloaded
+    last_evicted: Model | None = None  # the last that went to make room
+    # Those of `requests`:
+    tickets: dict[int, tuple[Ticket, Model]] = field(default_factory=dict)
+    line: list[Waiter] = field(default_factory=list)  # in order
+    # Those of `spares`:
+    spares: dict[int, Spare] = field(default_factory=dict)
+
+    @property
+    def charged_bytes(self) -> int:
+        return sum(process.charge.total_bytes for process in self.processes())
+
+    @property
+    def measured_bytes(self) -> int:
+        return sum(process.charge.measured_bytes for process in self.processes())
+
+    def processes(self) -> list[Worker | Spare]:
+        return [*self.workers.values(), *self.spares.values()]
+
+    def live_workers(self) -> dict[Model, Worker]:
+        return {model: worker for model, worker in self.workers.items() if model.state is not State.STOPPING}
+
+    def live_spares(self) -> list[Spare]:
+        return [spare for spare in self.spares.values() if not spare.is_stopping]
+
+    def rests_by(self, model: Model, worker: Worker) -> float:
+        """When an idle worker will have given back its growth. Nothing is evicted for that room before then."""
+        is_idle = not worker.work.leases and model.state in (State.READY, State.DRAINING)
+        has_grown = is_idle and worker.charge.lasting_bytes < worker.charge.firm_bytes
+        return worker.work.last_used_at + REST_SECONDS if has_grown else -math.inf
+
+    def pinned_bytes(self, model: Model) -> int:
+        """What its pin keeps of the budget for good. The estimate for one that loads doesn't count."""
+        if model.name not in self.pins:
+            return 0
+        worker = None if model.state is State.LOADING else model.worker
+        return worker.charge.lasting_bytes if worker else model.profile.least_bytes
+
+    def bytes_beside_pins(self, model: Model) -> float:
+        """What the other pinned models leave of the budget."""
+        left_bytes = self.limits.budget_bytes
+        for pin in self.pins.values():
+            if pin is not model:
+                left_bytes -= self.pinned_bytes(pin)
+        return left_bytes
+
+    def most_bytes(self, model: Model) -> float:
+        """The most that this model could ever get."""
+        return min(model.profile.limit_bytes, self.bytes_beside_pins(model))

@@ -1,17 +1,22 @@
-"""Which workers a waiter may evict, and which of those go."""
+"""Which workers a waiter may evict, how long it lets them go on first, and which of them go. These only ask."""
 
 import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
-from router.scheduler.policies import POLICIES
-from router.scheduler.policies.base import Candidate, Need, take_in_order
-from router.scheduler.records import Purpose, Row, Waiter, WorkerRecord
+from router.scheduler.forecast import Demand
+from router.scheduler.policies import POLICIES, Candidate, Need, take_in_order
+from router.scheduler.records import Model, Purpose, Table, Waiter
 from router.scheduler.states import ABOVE, PRIORITIES, Priority, State
-from router.scheduler.table import Table
 
 # Low work leaves a model alone for this long after higher work used it, which covers a pause in a conversation.
 JUST_USED_SECONDS = 20.0
+SHORTEST_FAIR_WAIT_SECONDS = 2.0
+# A worker is briefly held up whenever one batch has ended and the next is yet to begin.
+SHORTEST_GROWTH_WAIT_SECONDS = 1.0
+# Against another backlog, a worker serves for this many times its load. Four would make loading a fifth of the time,
+# and the fifth pays for the exit before it.
+LOADS_PER_BACKLOG = 5
 
 
 class Tier(IntEnum):
@@ -24,68 +29,57 @@ class Tier(IntEnum):
     LOADING = 4
 
 
-def tier(row: Row) -> Tier:
-    assert row.worker
-    if row.worker.prefetched:
+def tier(model: Model) -> Tier:
+    assert model.worker
+    if model.worker.prefetched:
         return Tier.PREFETCHED
-    if row.state is State.LOADING:
+    if model.state is State.LOADING:
         return Tier.LOADING
-    if not row.worker.leases:
+    if not model.worker.work.leases:
         return Tier.IDLE
-    return Tier.DRAINING if row.state is State.DRAINING else Tier.BUSY
+    return Tier.DRAINING if model.state is State.DRAINING else Tier.BUSY
 
 
-def is_idle(row: Row) -> bool:
-    return tier(row) <= Tier.IDLE
+def is_idle(model: Model) -> bool:
+    return tier(model) <= Tier.IDLE
 
 
-def evictable(table: Table) -> list[Row]:
+def evictable(table: Table) -> list[Model]:
     """A pinned worker counts only when it is leaving anyway."""
-    workers = ((row, worker) for row, worker in table.workers() if row.state is not State.STOPPING)
-    return [row for row, worker in workers if row.name not in table.pins or worker.is_leaving_for_good]
+    workers = table.live_workers().items()
+    return [model for model, worker in workers if model.name not in table.pins or worker.is_leaving_for_good]
 
 
-def may_evict(table: Table, waiter: Waiter, victim: Row) -> bool:
-    """The one test that every drain and stop for a waiter has to pass."""
-    worker = victim.worker
-    assert worker
-    if victim is waiter.row or not _purpose_allows(table, waiter, victim):
-        return False
-    # Of two that need each other's room, the earlier wins. Otherwise each would make the other start again.
-    rival = worker.held_up_waiter
-    if rival and waiter.purpose is Purpose.GROWTH and rival.order < waiter.order:
-        return False
-    if worker.is_leaving_for_good:
-        return True
-    # Their order allows for priority, and neither works until the later has given way. It stops being held up as soon
-    # as it begins to, which must not end its drain.
-    if waiter.purpose is Purpose.GROWTH and (rival or (victim.state is State.DRAINING and victim in waiter.blockers)):
-        return True
-    return _has_outwaited_higher_work(table, waiter, victim, worker)
+def evictable_from(table: Table, waiter: Waiter, victim: Model, rival: Waiter | None) -> float:
+    """The one test for every drain and stop for a waiter. `rival` is the victim's own wait, if it is held up."""
+    if victim is waiter.model:
+        return math.inf
+    if waiter.purpose is Purpose.HELD_UP:
+        # Of two that need each other's room, the earlier wins. Their order has allowed for priority.
+        if rival:
+            return -math.inf if waiter.order < rival.order else math.inf
+        # The later is no longer held up once it has begun to give way, and that must not end its drain.
+        if victim.state is State.DRAINING and victim in table.blockers.get(waiter.model, ()):
+            return -math.inf
+    elif waiter.purpose is not Purpose.LOAD and (victim.queue or not is_idle(victim)):
+        return math.inf
+    return _outwaits_higher_work_at(waiter, victim)
 
 
-def _purpose_allows(table: Table, waiter: Waiter, victim: Row) -> bool:
-    if waiter.purpose is Purpose.LOAD:
-        return True
-    is_unwanted = is_idle(victim) and not victim.queue
-    if waiter.purpose is Purpose.GROWTH:
-        return is_unwanted or waiter.is_held_up
-    return waiter.purpose is Purpose.PREFETCH and table.limits.prefetch == "swap" and is_unwanted
-
-
-def _has_outwaited_higher_work(table: Table, waiter: Waiter, victim: Row, worker: WorkerRecord) -> bool:
+def _outwaits_higher_work_at(waiter: Waiter, victim: Model) -> float:
     """Higher work keeps its model until the waiter's standing has risen to match it."""
-    for higher in ABOVE[waiter.priority]:
-        matches_at = waiter.since + (waiter.priority - higher) * waiter.row.ageing_step_seconds
-        if not victim.has_work(higher):
-            was_just_used_until = worker.last_ended_at[higher] + JUST_USED_SECONDS
-            matches_at = min(matches_at, was_just_used_until) if waiter.priority is Priority.LOW else -math.inf
-        if not table.is_plan_due(matches_at):
-            return False
-    return True
+    assert victim.worker
+    latest = -math.inf
+    for higher in () if victim.worker.is_leaving_for_good else ABOVE[waiter.priority]:
+        matches_at = waiter.since + (waiter.priority - higher) * waiter.model.ageing_step_seconds
+        if victim.has_work(higher):
+            latest = max(latest, matches_at)
+        elif waiter.priority is Priority.LOW:
+            latest = max(latest, min(matches_at, victim.worker.work.last_ended_at[higher] + JUST_USED_SECONDS))
+    return latest
 
 
-def outranks(waiter: Waiter, victim: Row) -> bool:
+def outranks(waiter: Waiter, victim: Model) -> bool:
     """Whether the victim has work, and all of it is of a lower priority than the waiter's."""
     for priority in PRIORITIES.values():
         if victim.has_work(priority):
@@ -93,43 +87,82 @@ def outranks(waiter: Waiter, victim: Row) -> bool:
     return False
 
 
-def choose(table: Table, rows: Sequence[Row], sizes: Mapping[Row, int], need: Need) -> list[Row] | None:
-    """Victims from the lowest tiers that suffice, or None if all of them don't.
+def claims_at(table: Table, waiter: Waiter, chosen: list[Model]) -> float:
+    """From then on, the room of these victims is kept for the waiter."""
+    busy = [victim for victim in chosen if not is_idle(victim)]
+    if not busy:
+        return -math.inf
+    seconds = 0.0 if all(outranks(waiter, victim) for victim in busy) else _fair_wait(table, waiter, busy)
+    if waiter.purpose is Purpose.HELD_UP:
+        seconds = max(seconds, SHORTEST_GROWTH_WAIT_SECONDS)
+    return waiter.fair_wait_from + seconds
 
-    Those already draining come before other busy ones. Otherwise the choice could hop from one busy worker to
-    another, and none would ever finish its drain.
-    """
-    if len(rows) < need.slots:
+
+def serves_backlog_until(table: Table, waiter: Waiter, victim: Model) -> float:
+    """A victim that was loaded a moment ago goes on with its queue, to make that load worth its while."""
+    worker = victim.worker
+    if worker is None or victim.state is not State.READY or not victim.queue or outranks(waiter, victim):
+        return -math.inf
+    seconds, profile = _fair_wait(table, waiter, [victim]), waiter.model.profile
+    if len(waiter.model.queue) > profile.max_concurrency:
+        worthwhile = LOADS_PER_BACKLOG * (worker.ready_at - worker.started_at)
+        seconds = max(seconds, min(worthwhile, profile.queue_timeout_seconds / 2))
+    return worker.ready_at + seconds
+
+
+def _fair_wait(table: Table, waiter: Waiter, busy: list[Model]) -> float:
+    seconds, profile = table.limits.fair_wait_seconds, waiter.model.profile
+    if seconds is None:
+        both_loads = profile.load_seconds + max(victim.profile.load_seconds for victim in busy)
+        seconds = max(SHORTEST_FAIR_WAIT_SECONDS, both_loads)
+    return min(seconds, profile.queue_timeout_seconds / 2)
+
+
+class Chooser:
+    """Chooses among victims, given what each would free."""
+
+    def __init__(self, table: Table, demand: Demand, sizes: Mapping[Model, int]) -> None:
+        self._table, self._demand, self._sizes = table, demand, sizes
+
+    def cheapest(self, models: Sequence[Model], need: Need) -> list[Model] | None:
+        """Victims from the lowest tiers that suffice, or None if all of them don't.
+
+        Those already draining come before other busy ones. Otherwise the choice could hop from one busy worker to
+        another, and none would ever finish its drain.
+        """
+        if len(models) < need.slots:
+            return None
+        tiers = {model: tier(model) for model in models}
+        for highest in sorted({Tier.PREFETCHED, *tiers.values()}):
+            among = [model for model in models if tiers[model] <= highest]
+            if len(among) >= need.slots and sum(self._sizes[model] for model in among) >= need.size_bytes:
+                guesses = [self._candidate(model) for model in among if tiers[model] is Tier.PREFETCHED]
+                others = [self._candidate(model) for model in among if tiers[model] is not Tier.PREFETCHED]
+                # The policy chooses as if the guesses had never been loaded, so a guess costs no other model its place.
+                rest = Need(need.slots - len(guesses), need.size_bytes - sum(each.charged_bytes for each in guesses))
+                chosen = [] if rest.is_nothing else POLICIES[self._table.limits.policy](others, rest)
+                return self._models(take_in_order(chosen + guesses, need) if guesses else chosen)
         return None
-    tiers = {row: tier(row) for row in rows}
-    for highest in sorted({Tier.PREFETCHED, *tiers.values()}):
-        pool = [row for row in rows if tiers[row] <= highest]
-        if len(pool) >= need.slots and sum(sizes[row] for row in pool) >= need.size_bytes:
-            guesses = [candidate(table, row, sizes) for row in pool if tiers[row] is Tier.PREFETCHED]
-            others = [candidate(table, row, sizes) for row in pool if tiers[row] is not Tier.PREFETCHED]
-            # The policy chooses as if the guesses had never been loaded, so a guess costs no other model its place.
-            rest = Need(need.slots - len(guesses), need.size_bytes - sum(each.charged_bytes for each in guesses))
-            chosen = [] if rest.is_nothing else POLICIES[table.limits.policy](others, rest)
-            if guesses:
-                chosen = take_in_order(chosen + guesses, need)
-            return [table.rows[victim.name] for victim in chosen]
-    return None
 
+    def idle(self, models: Sequence[Model], size_bytes: float) -> list[Model]:
+        """Idle victims that free this much, or all of them if they can't."""
+        idle = list(filter(is_idle, models))
+        chosen = self.cheapest(idle, Need(0, size_bytes))
+        return idle if chosen is None else chosen
 
-def choose_idle(table: Table, rows: Sequence[Row], sizes: Mapping[Row, int], size_bytes: float) -> list[Row]:
-    """Idle victims that free this much, or all of them if they can't."""
-    idle = list(filter(is_idle, rows))
-    chosen = choose(table, idle, sizes, Need(0, size_bytes))
-    return idle if chosen is None else chosen
+    def in_order(self, models: Sequence[Model], need: Need) -> list[Model] | None:
+        candidates = list(map(self._candidate, models))
+        return self._models(take_in_order(candidates, need)) if need.met_by(candidates) else None
 
+    def _models(self, candidates: list[Candidate]) -> list[Model]:
+        return [self._table.models[each.name] for each in candidates]
 
-def candidate(table: Table, row: Row, sizes: Mapping[Row, int]) -> Candidate:
-    assert row.worker
-    return Candidate(
-        name=row.name,
-        charged_bytes=sizes[row],
-        busy=not is_idle(row),
-        last_used_at=row.worker.last_used_at,
-        load_seconds=row.profile.load_seconds,
-        recent_use=table.demand.estimate(row.use),
-    )
+    def _candidate(self, model: Model) -> Candidate:
+        return Candidate(
+            name=model.name,
+            charged_bytes=self._sizes[model],
+            busy=not is_idle(model),
+            last_used_at=self._table.workers[model].work.last_used_at,
+            load_seconds=model.profile.load_seconds,
+            recent_use=self._demand.estimate(model),
+        )

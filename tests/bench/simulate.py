@@ -12,8 +12,7 @@ import random
 import statistics
 from unittest.mock import patch
 
-from router.scheduler.policies import POLICIES
-from router.scheduler.policies.cost import cost
+from router.scheduler.policies import POLICIES, cost
 from tests.support.world import GB, World, profile
 
 

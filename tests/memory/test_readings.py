@@ -9,10 +9,12 @@ import psutil
 import pytest
 
 from router import memory
+from router.memory import Level, SteadyMeter
 from router.memory.darwin import DarwinMeter
 from router.memory.linux import LinuxMeter
-from router.memory.steady import SteadyMeter
 from router.memory.wired import Baseline, WiredWatch
+from router.scheduler import events
+from tests.support.world import World, profile
 
 GIB = 2**30
 MEMINFO = f"MemTotal: {16 * 2**20} kB\nMemFree: 1000 kB\nMemAvailable: {12 * 2**20} kB\nCached: {11 * 2**20} kB\n"
@@ -72,11 +74,11 @@ def test_this_machines_meter_sees_memory_that_is_taken():
 
 
 class LibSystem:
-    def __init__(self, resident=0, footprint=0, level=1):
+    def __init__(self, resident=0, footprint=0):
         # rusage_info_v0, field by field: uuid, user and system time, two wakeup counts, pageins, wired size,
         # resident size, footprint, start and exit time.
         self.rusage = struct.pack("=16s10Q", b"u" * 16, 11, 12, 13, 14, 15, 16, resident, footprint, 17, 18)
-        self.level, self.figures = level, {}
+        self.figures = {}
 
     def proc_pid_rusage(self, pid, flavor, buffer):
         if (pid, flavor) != (42, 0):
@@ -84,12 +86,31 @@ class LibSystem:
         buffer.raw = self.rusage
         return 0
 
-    def sysctlbyname(self, name, value, size, *_):
-        figure = {b"kern.memorystatus_vm_pressure_level": self.level, **self.figures}.get(name)
-        if figure is None or size.contents.value < (4 if figure < 2**32 else 8):
+    def sysctlbyname(self, name, buffer, size, *_):
+        value = self.figures.get(name.decode())
+        if value is None or size.contents.value < len(value):
             return -1
-        value.contents.value = figure
+        buffer.raw = value
         return 0
+
+
+def mac(level=1, free=1, file_cache=8, purgeable=0, swap=0):
+    """A Mac of 32 GiB, with sizes in GiB."""
+    pages = {"free": free, "pageable_external": file_cache, "purgeable": purgeable}
+    library = LibSystem()
+    library.figures = {
+        "hw.memsize": struct.pack("=Q", 32 * GIB),
+        "kern.memorystatus_vm_pressure_level": struct.pack("=I", level),
+        # xsw_usage: total, available, used, page size, whether it is encrypted
+        "vm.swapusage": struct.pack("=3Q2I", 8 * GIB, int((8 - swap) * GIB), int(swap * GIB), 16384, 1),
+        **{f"vm.page_{name}_count": struct.pack("=I", int(size * GIB / mmap.PAGESIZE)) for name, size in pages.items()},
+    }
+    return library
+
+
+def psutil_reading():
+    """Its `available` is the free and the inactive pages, without the file cache that is in use."""
+    return SimpleNamespace(total=32 * GIB, available=GIB, wired=5 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -100,24 +121,37 @@ def test_on_macos_a_process_is_the_larger_of_its_footprint_and_its_resident_size
     assert (meter.process_bytes(42), meter.process_bytes(43)) == (30 * GIB, 0)
 
 
-@pytest.mark.parametrize(("level", "warned"), [(1, False), (2, True), (4, True)])
-def test_on_macos_the_kernels_pressure_level_is_a_warning(level, warned):
-    reading = SimpleNamespace(total=32 * GIB, available=9 * GIB, wired=5 * GIB)
-    system = DarwinMeter(LibSystem(level=level), lambda: reading).system()
-    assert system == memory.SystemMemory(32 * GIB, 9 * GIB, warned, 5 * GIB)
+@pytest.mark.parametrize(("number", "level"), [(1, Level.NORMAL), (2, Level.WARNING), (4, Level.CRITICAL)])
+def test_on_macos_the_file_cache_is_available_and_the_kernels_level_and_swap_are_read(number, level):
+    system = DarwinMeter(mac(number, free=1, file_cache=7, purgeable=1, swap=3), psutil_reading).system()
+    assert system == memory.SystemMemory(32 * GIB, 9 * GIB, level, 5 * GIB, 3 * GIB)
 
 
 def psutil_on_macos_27():
     raise RuntimeError("host_statistics64(HOST_VM_INFO64) syscall failed: (ipc/mig) array not large enough")
 
 
-def test_where_psutil_raises_on_macos_the_kernels_own_figures_are_read():
-    library = LibSystem(level=2)
-    pages = {b"vm.page_free_count": 1000, b"vm.page_pageable_external_count": 200, b"vm.page_purgeable_count": 0}
-    library.figures = {b"hw.memsize": 32 * GIB, **pages}
-    assert DarwinMeter(library, psutil_on_macos_27).system() == memory.SystemMemory(
-        32 * GIB, 1200 * mmap.PAGESIZE, True
-    )
+def test_where_psutil_raises_on_macos_only_the_wired_figure_is_missing():
+    assert DarwinMeter(mac(2), psutil_on_macos_27).system() == memory.SystemMemory(32 * GIB, 9 * GIB, Level.WARNING)
+
+
+@pytest.mark.parametrize(
+    ("level", "swap_per_second", "saves"),
+    [(2, 0, None), (2, 0.05, True), (4, 0, False)],
+    ids=["a warning", "a warning and swapping", "critical"],
+)
+def test_a_mac_that_stays_at_the_warning_keeps_its_only_model_through_a_conversation(level, swap_per_second, saves):
+    world, second = World(profile("chat", 20), pressure_threshold_bytes=0.95 * 32 * GIB), 0
+    world.use("chat")
+    worker = world.process("chat")
+    while second < 95 * 15 and not worker.stop:
+        if second % 15 == 0:
+            world.use("chat")
+        system = DarwinMeter(mac(level, free=0.2, file_cache=3, swap=swap_per_second * second), psutil_reading).system()
+        world.send(events.Sampled({worker.id: worker.measured}, system))
+        world.wait(1)
+        second += 1
+    assert (worker.stop and worker.saves) is saves
 
 
 def test_with_no_reading_at_all_the_machines_size_is_still_known_and_one_warning_is_given(caplog):

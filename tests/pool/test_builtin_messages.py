@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from router.journal import GuessSettled, StoreUsed, TokensUsed
 from router.pool import fleet
 from router.pool.builtin import BuiltinWorker
-from router.pool.reports import GuessSettled, StoreUsed, TokensUsed
 from tests.pool.support import Strings, quick, told, until, use
 from tests.support.models import SMOLLM, WHISPER, snapshot
 from tests.support.router import is_running
@@ -46,6 +46,21 @@ async def test_a_want_evicts_an_idle_model_before_it_is_granted_and_a_rest_gives
     worker.say("rest", serial=2, bytes=100 * MB)
     await worker.hear("allow", serial=2)
     assert pool.view.model("chat")["charged_bytes"] == 100 * MB
+
+
+async def test_a_cache_is_shed_for_a_load_and_its_worker_stays(start_pool, strings_of):
+    pool = await start_pool(memory_budget="2GB", models={"chat": chat(), "next": quick("next", memory="1GB")})
+    worker = await strings_of(pool)
+    worker.say("want", serial=1, bytes=5000 * MB, least_bytes=100 * MB, cached_bytes=0, waiting=0)
+    await worker.hear("allow", serial=1, bytes=2000 * MB, coming=False)
+    worker.say("rest", serial=2, bytes=1500 * MB, cached_bytes=1400 * MB)
+    await worker.hear("allow", serial=2)
+    swap = asyncio.create_task(use(pool, "next"))
+    assert (await worker.hear("shed"))["bytes"] == 500 * MB
+    assert pool.view.state_of("next") == "unloaded"
+    worker.say("rest", serial=3, bytes=1000 * MB, cached_bytes=900 * MB)
+    await swap
+    assert (is_running(worker.pid), pool.view.model("chat")["cached_bytes"]) == (True, 900 * MB)
 
 
 async def test_a_burst_does_not_become_a_built_in_workers_learned_size(start_pool, strings_of):

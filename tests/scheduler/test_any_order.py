@@ -2,13 +2,15 @@
 
 import math
 import os
+import pickle
 import sys
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from router.scheduler import events
+from router.memory import Level
+from router.scheduler import Scheduler, events
 from router.scheduler.policies import POLICIES
 from router.scheduler.states import PRIORITIES
 from tests.support.world import GB, World, profile
@@ -57,13 +59,25 @@ def pick(items, index):
     return items[index % len(items)] if items else None
 
 
+class WatchedScheduler(Scheduler):
+    def plan(self):
+        before = pickle.dumps(self)
+        plan = super().plan()
+        assert pickle.dumps(self) == before, "making a plan changed the scheduler"
+        return plan
+
+
 class AnyOrder(RuleBasedStateMachine):
     world = None
 
-    @initialize(limits=limits, models=st.tuples(*map(profiles, NAMES)))
-    def begin(self, limits, models):
+    @initialize(
+        limits=limits, models=st.tuples(*map(profiles, NAMES)), watches_plans=st.sampled_from([False] * 9 + [True])
+    )
+    def begin(self, limits, models, watches_plans):
         self.world = World(*models, **limits)
         self.allowed_count = 0
+        if watches_plans:
+            self.world.scheduler.__class__ = WatchedScheduler
 
     def processes(self, **wanted):
         found = self.world.processes.values()
@@ -95,19 +109,40 @@ class AnyOrder(RuleBasedStateMachine):
             self.world.ask(step, keep_alive_seconds=keep_alive, priority=priority, key=steps)
             self.complete()
 
-    @rule(index=picks, more=st.sampled_from([0, 1, 3, 20]), waiting=st.sampled_from([0, 1, 9, 9]))
-    def a_worker_wants_to_grow(self, index, more, waiting):
-        if process := pick(self.processes(leases=True, stop=False), index):
-            self.world.want(process.model, process.charge / GB + more, min(waiting, len(process.leases)))
+    @rule(
+        index=picks,
+        more=st.sampled_from([0, 1, 3, 20]),
+        waiting=st.sampled_from([0, 1, 9, 9]),
+        liked=st.sampled_from([0, 2]),
+        has_begun=st.booleans(),
+    )
+    def a_worker_wants_to_grow(self, index, more, waiting, liked, has_begun):
+        if (process := pick(self.processes(leases=True, stop=False), index)) and not process.has_begun:
+            process.has_begun, least = has_begun, (process.charge - process.cached) / GB + more
+            size = max(least + liked, process.charge / GB)
+            self.world.want(process.model, size, min(waiting, len(process.leases)), least, process.cached / GB)
 
-    @rule(index=picks, size=st.sampled_from([0.5, 1, 2]))
-    def an_idle_worker_rests(self, index, size):
+    @rule(leasts=st.dictionaries(names, st.sampled_from([3, 3.9, 5, 20]), min_size=2, max_size=3))
+    def answers_grow_at_once(self, leasts):
+        """Random steps hardly ever leave two workers in need of each other's room."""
+        world = self.world
+        for model in leasts:
+            world.ask(model)
+            self.complete()
+        for model, least in leasts.items():
+            if (process := world.process(model)) and process.leases and not process.stop:
+                process.has_begun = True
+                world.want(model, max(least, process.charge / GB), len(process.leases))
+
+    @rule(index=picks, size=st.sampled_from([0.5, 1, 2, 9]), cached_share=st.sampled_from([0, 0.5]))
+    def an_idle_worker_rests(self, index, size, cached_share):
         if process := pick(self.processes(ready=True, leases=False, stop=False), index):
-            self.world.rest(process.model, min(size, process.charge / GB))
+            size = min(size, process.charge / GB)
+            self.world.rest(process.model, size, size * cached_share)
 
     @rule()
-    def workers_hand_back_what_waits_for_memory(self):
-        self.make_way()
+    def workers_shed_and_make_way(self):
+        self.world.let_workers_answer()
 
     @rule(model=names, broken=st.sampled_from([False, False, True]), holds_checks=st.booleans())
     def files_change_or_are_slow_to_read(self, model, broken, holds_checks):
@@ -164,12 +199,12 @@ class AnyOrder(RuleBasedStateMachine):
         index=picks,
         size=st.sampled_from([0.1, 1, 3, 6, 11]),
         others=st.sampled_from([10, 90, 96]),
-        warned=st.booleans(),
+        level=st.sampled_from(Level),
     )
-    def memory_is_sampled(self, index, size, others, warned):
+    def memory_is_sampled(self, index, size, others, level):
         if process := pick(self.processes(stop=False), index):
             process.measured = int(size * GB)
-        self.world.sample(others, warned=warned)
+        self.world.sample(others, level=level, swap=self.world.now * (index % 2))
 
     @rule(model=names, force=st.booleans())
     def an_operator_unloads(self, model, force):
@@ -210,17 +245,19 @@ class AnyOrder(RuleBasedStateMachine):
                 free = world.profiles[model].max_concurrency - len(world.process(model).leases)
                 assert free <= (world.priorities[ticket] == "low")
 
-    def make_way(self):
-        for process in self.processes(waiting=True, leases=True, stop=False):
-            if process.allow.make_way and not process.stop:
-                self.world.hand_back(process.model)
+    @invariant()
+    def a_worker_makes_way_for_long_only_while_another_lacks_its_least(self):
+        short = [each for each in self.processes(stop=False) if each.expected < each.least and each.leases]
+        for process in self.processes(stop=False, has_begun=True):
+            if process.allow and process.allow.make_way and self.world.now >= process.makes_way_since + 2:
+                assert any(other is not process for other in short)
 
     def work(self):
         """Workers do what they can. One with a request that waits for memory does nothing until it gets more."""
         world = self.world
-        self.make_way()
+        world.let_workers_answer()
         for process in self.processes(ready=True, stop=False):
-            is_short = process.expected < min(process.wants, process.allow.most_bytes)
+            is_short = process.expected < min(process.least, process.allow.most_bytes)
             if not (is_short and process.leases and process.waiting):
                 for ticket in sorted(process.leases):
                     world.leave(ticket)

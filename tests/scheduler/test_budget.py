@@ -1,5 +1,6 @@
 import pytest
 
+from router.memory import Level
 from router.scheduler import events
 from tests.support.world import GB, World, profile
 
@@ -233,18 +234,50 @@ def test_use_that_hovers_at_the_threshold_does_not_flap():
     assert world.stops == [(None, "pressure")]
 
 
-def test_a_warning_from_the_system_counts_once_it_has_lasted_ten_seconds():
+def test_a_warning_that_lasts_ten_seconds_costs_the_spare_and_the_caches_and_no_model():
+    world = pressed("a", spares=1)
+    world.rest("a", 7, cached=3)
+    keep_sampling(world, 10, others=10, level=Level.WARNING)
+    assert (world.stops, world.process("a").shed) == ([], 0)
+    keep_sampling(world, 1, others=10, level=Level.WARNING)
+    assert world.process("a").shed == 3 * GB
+    world.rest("a", 4)
+    keep_sampling(world, 1000, others=10, level=Level.WARNING, swap=2)
+    assert (world.stops, world.notices) == ([(None, "pressure")], [])
+    keep_sampling(world, 1, others=10)
+    assert world.process(None)
+
+
+def test_at_a_warning_a_model_goes_once_swap_keeps_growing_and_saves_its_prompts():
     world = pressed("a", "b")
-    keep_sampling(world, 10, others=10, warned=True)
+    keep_sampling(world, 30, others=10, level=Level.WARNING)
+    first = world.process("a")
+    for second in range(1, 6):
+        keep_sampling(world, 1, others=10, level=Level.WARNING, swap=0.1 * second)
+    keep_sampling(world, 100, others=10, level=Level.WARNING, swap=0.5)
+    assert (world.stops, first.saves) == ([("a", "pressure")], True)
+
+
+def test_swap_that_grows_without_a_warning_evicts_nothing():
+    world = pressed("a")
+    for second in range(30):
+        keep_sampling(world, 1, others=10, swap=second)
     assert not world.stops
-    keep_sampling(world, 5, others=10, warned=True)
+
+
+def test_at_critical_a_model_goes_at_once_and_the_next_only_if_that_lasts():
+    world = pressed("a", "b")
+    world.rest("b", 7, cached=3)
+    keep_sampling(world, 10, others=10, level=Level.CRITICAL)
     assert world.stops == [("a", "pressure")]
+    keep_sampling(world, 2, others=10, level=Level.CRITICAL)
+    assert world.stops[1:] == [("b", "pressure")]
 
 
 def test_with_the_threshold_off_nothing_is_evicted_for_other_programs():
     world = budget(50, profile("a", 4), profile("b", 4))
     world.use("a")
-    keep_sampling(world, 30, others=96, warned=True)
+    keep_sampling(world, 30, others=96, level=Level.WARNING)
     world.use("b")
     assert not world.stops
 

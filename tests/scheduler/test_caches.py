@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.world import GB, World, profile
+from tests.support.world import BARE_GB, GB, World, profile
 
 
 def with_cache(*others, **limits):
@@ -142,3 +142,41 @@ def test_a_load_that_needs_the_place_of_a_worker_with_a_begun_answer_lets_that_f
     world.rest("a", 2)
     world.exit("a")
     assert world.loads[-1] == "new"
+
+
+def play(world, seconds):
+    for _ in range(seconds):
+        world.let_workers_answer()
+        world.wait(1)
+
+
+def test_if_the_older_does_not_fit_beside_the_others_bare_process_the_younger_goes_first():
+    world, *_ = both_held_up(budget=6, least=5)
+    for process in world.processes.values():
+        process.has_begun = True
+    world.want("old", 3, waiting=1, least=6)
+    play(world, 30)
+    assert (world.process("young").expected, world.process("old").allow.make_way) == (5 * GB, False)
+    assert (world.stops, world.notices, world.charged <= 6 * GB) == ([], [], True)
+
+
+def test_if_neither_fits_beside_the_others_bare_process_the_budget_is_passed_by_that_much():
+    world, *_ = both_held_up(budget=6, least=6)
+    for process in world.processes.values():
+        process.has_begun = True
+    play(world, 30)
+    assert sorted(process.expected for process in world.processes.values()) == [BARE_GB * GB, 6 * GB]
+    assert (world.stops, len(world.notices)) == ([], 1)
+
+
+def test_the_bare_process_of_a_pinned_model_holds_up_no_answer_for_good():
+    world = World(profile("old", 2), profile("pin", None, pinned=True), budget_bytes=6 * GB)
+    world.run("old")
+    world.wait(0.1)
+    world.run("pin")
+    world.want("pin", 3)
+    for name in ("pin", "old"):
+        world.process(name).has_begun = True
+        world.want(name, 6, waiting=1)
+    play(world, 30)
+    assert sorted(process.expected for process in world.processes.values()) == [BARE_GB * GB, 6 * GB]

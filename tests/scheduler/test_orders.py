@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from router.memory import Level
 from router.scheduler import events
 from tests.support.world import GB, World, profile
 
@@ -121,7 +122,8 @@ ENDINGS = {
     "unloaded by force": (lambda world: world.unload("a", force=True), False),
     "crashed": (lambda world: world.die(world.process("a")), False),
     "hung": (lambda world: world.send(events.Wedged(world.process("a").id, "it hung")), False),
-    "pressed by other programs": (lambda world: world.sample(95), False),
+    "pressed by other programs": (lambda world: world.sample(95), True),
+    "at critical pressure": (lambda world: world.sample(10, level=Level.CRITICAL), False),
 }
 
 

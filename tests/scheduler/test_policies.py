@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.scheduler.policies import POLICIES
-from router.scheduler.policies.base import Candidate, Need
+from router.scheduler.policies import POLICIES, Candidate, Need
 
 
 def candidate(name, size, used_at=0, busy=False, load_seconds=1, use=1):

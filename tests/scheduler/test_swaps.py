@@ -3,7 +3,8 @@ import math
 import pytest
 
 from router.scheduler import events
-from router.scheduler.states import IllegalTransition, State
+from router.scheduler.states import TRANSITIONS, IllegalTransition, State
+from tests.bench.timeline import Timeline
 from tests.support.world import GB, World, profile
 
 
@@ -367,15 +368,55 @@ def test_drain_timeout_cuts_what_still_runs():
     assert world.cuts[running].code == "drain_timeout"
 
 
-def test_shutdown_refuses_waiters_and_cuts_running_requests_only_at_its_deadline():
+def test_a_shutdown_serves_every_queue_and_admits_only_requests_that_were_handed_back():
+    world = Timeline(*(profile(name, max_concurrency=1) for name in "ab"), max_resident=1, spares=1)
+    tickets = [world.request(name, 1) for name in "ab" * 5]
+    world.shut_down(30)
+    assert world.refusal(world.ask("a")).code == "shutting_down"
+    tickets.append(world.request("a", 1, waited_seconds=1))
+    world.play()
+    assert all(map(world.granted, tickets))
+    assert (world.cuts, world.processes) == ({}, {})
+    assert world.now < 20
+
+
+def test_a_shutdown_turns_waiters_away_and_cuts_running_requests_only_at_its_deadline():
     world = one_slot("a", "b")
     running, waiter = world.run("a"), world.ask("b")
     world.shut_down(30)
-    assert world.refusal(waiter).status == world.refusal(world.ask("a")).status == 503
     world.wait(29)
-    assert not world.cuts
+    assert (world.cuts, waiter in world.waiting) == ({}, True)
     world.wait(1)
-    assert running in world.cuts
+    assert world.cuts[running].code == world.refusal(waiter).code == "shutting_down"
+
+
+def test_a_shutdown_waits_for_no_download_and_for_no_load_that_nobody_asked_for():
+    world = World(profile("absent", fetched=False), profile("pin", pinned=True))
+    waiter = world.ask("absent")
+    world.shut_down(30)
+    assert (world.refusal(waiter).code, world.stops) == ("shutting_down", [("pin", "shutdown")])
+
+
+@pytest.mark.parametrize("models", ["a" * 20, "abcdefghijklmnopqrst"], ids=["in a queue", "in the line"])
+def test_a_backlog_that_moves_outlasts_queue_timeout(models):
+    fields = {"max_concurrency": 1, "queue_timeout_seconds": 4}
+    world = Timeline(*(profile(name, **fields) for name in sorted(set(models))), max_resident=1)
+    tickets = [world.request(name, 0.5) for name in models]
+    world.play()
+    assert all(map(world.granted, tickets))
+    assert max(world.waits.values()) > 8
+
+
+def test_queue_timeout_counts_from_the_last_headway_and_requests_that_pass_the_queue_are_none():
+    world = one_slot("a", max_concurrency=1, queue_timeout_seconds=4)
+    first, _, last = world.run("a"), world.ask("a"), world.ask("a")
+    world.wait(3)
+    world.leave(first)
+    world.wait(3)
+    world.leave(world.ask("a", uncapped=True))
+    assert last in world.waiting
+    world.wait(1)
+    assert world.refusal(last).code == "queue_timeout"
 
 
 def test_a_changed_entry_drains_its_worker_and_a_changed_ttl_does_not():
@@ -390,7 +431,7 @@ def test_a_changed_entry_drains_its_worker_and_a_changed_ttl_does_not():
     assert world.stops == [("a", "reload")]
 
 
-def test_an_illegal_transition_raises():
-    table = one_slot("a").scheduler.table
+def test_an_illegal_transition_raises(monkeypatch):
+    monkeypatch.setitem(TRANSITIONS, State.UNLOADED, set())
     with pytest.raises(IllegalTransition):
-        table.move(table.rows["a"], State.READY)
+        one_slot("a").ask("a")

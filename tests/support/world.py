@@ -8,12 +8,13 @@ import dataclasses
 import math
 from dataclasses import dataclass, field
 
-from router.memory import SystemMemory
+from router.memory import Level, SystemMemory
 from router.scheduler import Scheduler, commands, events
 from router.scheduler.events import Limits, Profile
 from router.scheduler.states import Reason
 
 GB = 10**9
+BARE_GB = 0.2  # a worker that has freed its weights
 FOR_ROOM = (Reason.CAPACITY, Reason.BUDGET, Reason.PRESSURE, Reason.IDLE)
 
 
@@ -40,6 +41,8 @@ class Process:
     least: int = 0
     cached: int = 0
     shed: int = 0  # what it has been told to free
+    has_begun: bool = False  # its answers can't be handed back
+    makes_way_since: float = math.inf
 
     @property
     def charge(self):
@@ -76,6 +79,7 @@ class World:
         self.warmed = []
         self.wake_at = math.inf
         self.shutdown_at = math.inf
+        self.is_critical = False
         self.tickets = 0
         self.configure(*profiles)
 
@@ -151,7 +155,7 @@ class World:
         if process.wants < process.expected:
             process.expected, process.measured = process.wants, min(process.measured, process.wants)
             process.shed = 0
-        self.send(events.Wants(process.id, process.wants, waiting, process.least, process.cached))
+        self.send(events.Wants(process.id, process.wants, process.least, waiting, process.cached))
         assert process.allow or process.stop, "a worker's question went unanswered"
         return process.allow
 
@@ -165,11 +169,31 @@ class World:
         arrivals = (self.arrivals[ticket] for ticket in tickets)
         return [self.ask(model, **fields | {"waited_seconds": self.now - time}) for time, fields in arrivals]
 
+    def let_workers_answer(self):
+        """Each does what the protocol says of `shed` and `make_way`."""
+        for process in list(self.processes.values()):
+            model, least, size = process.model, process.least / GB, process.expected / GB
+            if process.stop or process.dead:
+                continue
+            if shed := min(process.shed, process.cached):
+                size, cached = (process.expected - shed) / GB, (process.cached - shed) / GB
+                if process.wants:
+                    self.want(model, size, process.waiting, least, cached)
+                else:
+                    self.rest(model, size, cached)
+            elif process.waiting and process.leases and process.allow.make_way:
+                if not process.has_begun:
+                    self.hand_back(model)
+                    continue
+                kept = BARE_GB if self.now >= process.makes_way_since + 2 else 1
+                if process.expected < process.least and kept < size:
+                    self.want(model, kept, len(process.leases), least)
+
     def rest(self, model, size, cached=0):
         process = self.process(model)
         process.expected = process.measured = round(size * GB)
         process.wants = process.least = process.waiting = process.shed = 0
-        process.cached = round(cached * GB)
+        process.cached, process.has_begun = round(cached * GB), False
         self.send(events.Rests(process.id, process.measured, process.cached))
 
     def wish(self, model):
@@ -187,14 +211,17 @@ class World:
         self.shutdown_at = self.now + timeout
         self.send(events.Shutdown(timeout))
 
-    def sample(self, others=None, total=100, warned=False, **sizes):
+    def sample(self, others=None, total=100, level=Level.NORMAL, swap=0, **sizes):
         """`others` is what other programs use, in GB."""
         for model, size in sizes.items():
             self.process(model).measured = int(size * GB)
         measured = {process.id: process.measured for process in self.processes.values()}
         system = None
         if others is not None:
-            system = SystemMemory(total * GB, int((total - others) * GB) - sum(measured.values()), warned)
+            system = SystemMemory(
+                total * GB, int((total - others) * GB) - sum(measured.values()), level, None, int(swap * GB)
+            )
+            self.is_critical = level is Level.CRITICAL and math.isfinite(self.limits.pressure_threshold_bytes)
         self.send(events.Sampled(measured, system))
 
     def wait(self, seconds):
@@ -226,7 +253,7 @@ class World:
         return next((process for process in self.processes.values() if process.model == model), None)
 
     def state(self, model):
-        return self.scheduler.table.rows[model].state
+        return self.scheduler.table.models[model].state
 
     def granted(self, ticket):
         return isinstance(self.answers.get(ticket), commands.Grant)
@@ -291,7 +318,7 @@ class World:
     def _check_guess(self, model):
         assert self.limits.prefetch != "off"
         assert model not in self.unloaded, "a guess undid an operator's unload"
-        assert not self.scheduler.pressure.active, "a guess ran under pressure"
+        assert not self.scheduler.pressure.is_active, "a guess ran under pressure"
         loading = [each for each in self.processes.values() if each.model and not (each.ready or each.stop)]
         assert all(each.guess for each in loading), "a guess was loaded beside a model that somebody asked for"
 
@@ -309,10 +336,18 @@ class World:
         declared = process.model in self.profiles and self.profiles[process.model].declared
         grew = command.size_bytes > process.charge and not declared
         process.expected, process.allow = command.size_bytes, command
+        process.makes_way_since = min(process.makes_way_since, self.now) if command.make_way else math.inf
+        assert not command.coming or process.expected < process.least, "room was made for more than the least"
         if grew:
             assert command.size_bytes <= max(process.wants, process.least), "a worker got more than it asked for"
             assert command.size_bytes <= self.profiles.get(process.model, Profile("")).limit_bytes
-            assert self.charged <= self.limits.budget_bytes, "growth went over the budget"
+            assert self.charged - self._bare_bytes_in_the_way(process) <= self.limits.budget_bytes, "growth overdrew"
+
+    def _bare_bytes_in_the_way(self, grower):
+        """Processes with nothing left to free, if an answer can't be finished beside them."""
+        others = [each for each in self.processes.values() if each is not grower and each.leases and each.waiting]
+        bare_bytes = sum(each.charge for each in others if each.has_begun and each.expected <= BARE_GB * GB)
+        return bare_bytes if grower.expected <= grower.least else 0
 
     def _on_shed(self, command, _):
         process = self.processes[command.worker]
@@ -338,7 +373,7 @@ class World:
             assert command.cause.reason not in FOR_ROOM, "a pinned worker was evicted"
         assert not process.guess, "a wasted guess wasn't counted"
         self._check_beneficiary(command.cause)
-        hurried = process.dead or command.cause.reason is Reason.PRESSURE or event == events.Unload(process.model, True)
+        hurried = process.dead or self.is_critical or event == events.Unload(process.model, True)
         assert not (command.save_prompts and (hurried or not process.ready)), "prompts were saved at the wrong time"
         process.stop, process.saves = command.cause, command.save_prompts
         self.stops.append((process.model, command.cause.reason))
