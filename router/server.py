@@ -28,7 +28,7 @@ from router.pool.monitor import running
 from router.pool.pool import Pool
 from router.processes import descriptors
 from router.reloading import Reloader, stamp
-from router.units import format_size
+from router.units import format_duration, format_size
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,14 @@ async def _shut_down(service: Service, hurry: asyncio.Event) -> None:
     pool = service.pool
     settings = pool.config.settings
     service.closing = True
-    log.info("shutting down once running requests have ended; signal again to cut them")
+    models = pool.view.active_models()
+    running_count, queued_count = (sum(model[key] for model in models) for key in ("in_flight", "queued"))
+    log.info(
+        "shutting down once %d running and %d queued requests have ended, in %s at most; signal again to cut them",
+        running_count,
+        queued_count,
+        format_duration(settings.shutdown_notice + settings.shutdown_timeout),
+    )
 
     async def wait(until: Callable[[], bool], deadline: float) -> None:
         while not until() and pool.clock.now() < deadline:

@@ -11,9 +11,8 @@ from prometheus_client.registry import Collector
 
 from router.api.traffic import NO_MODEL, PREFIX, Traffic, counter, histogram
 from router.calls.caller import Caller
-from router.journal import Happening, What
+from router.journal import GuessSettled, Happening, Report, StoreUsed, TokensUsed, What
 from router.pool.pool import Pool
-from router.pool.reports import GuessSettled, Report, StoreUsed, TokensUsed
 from router.pool.view import Status
 from router.reloading import Reloader
 from router.scheduler.states import Reason, State

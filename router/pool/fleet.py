@@ -11,13 +11,12 @@ from router import memory, tasks
 from router.journal import Happening, Journal, What
 from router.memory.learned import Learned, Run
 from router.memory.wired import Baseline, WiredWatch
-from router.models import in_use
 from router.models.locate import Unusable
-from router.models.plan import LoadPlan
 from router.models.registry import Registry
+from router.models.sizing import LoadPlan
+from router.models.sources import hub
 from router.pool.builtin import BuiltinWorker, ImportTarget
 from router.pool.command import CommandWorker
-from router.pool.epitaph import epitaph
 from router.pool.store import SaveTotals
 from router.pool.worker import Surroundings, Worker
 from router.processes.output import Output
@@ -29,6 +28,8 @@ log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 3.0  # what a worker is given for saving its prompts
 SAVE_OVERRUN_SECONDS = 0.5  # after this much more, it is stopped in the middle of a write
+# Far above what imports take on a cold disk. A spare that is still at them would hang the next load too.
+LONGEST_WARMING_SECONDS = 180.0
 
 
 class Fleet:
@@ -62,6 +63,13 @@ class Fleet:
             if not spare.is_lean:
                 spare.warm(self._registry.warm_targets())
 
+    def replace_hung_spares(self) -> None:
+        for spare in self.spares():
+            if spare.process and spare.warming_since is not None and not spare.ended.is_set():
+                spare.process.resume()
+                if self._clock.now() - spare.warming_since > LONGEST_WARMING_SECONDS:
+                    self.died(spare.id, f"its imports took over {format_duration(LONGEST_WARMING_SECONDS)}")
+
     def allow(self, command: commands.Allow) -> None:
         if isinstance(worker := self.workers.get(command.worker), BuiltinWorker):
             worker.allow(command)
@@ -76,9 +84,9 @@ class Fleet:
         make = BuiltinWorker if plan.model.builtin else CommandWorker
         worker = self.workers.setdefault(command.worker, make(command.worker, self._around, output))
         worker.plan, worker.output, worker.started_at = plan, output, self._clock.now()
-        worker.holds.enter_context(in_use.holding(in_use.repos_of(plan.located.weights)))
+        worker.holds.enter_context(hub.holding(hub.repos_of(plan.located.weights)))
         if self.system.wired_bytes is not None:
-            worker.wired_baseline = Baseline(self.system.wired_bytes, self.measured_bytes())
+            worker.wired_baseline = Baseline(self.system.wired_bytes, self._measured_bytes())
         what = What.PREFETCHING if command.prefetch else What.LOADING
         size = f"expecting {format_size(plan.expected_bytes)}" if plan.expected_bytes else "of unknown size"
         self._journal.record(Happening(what, f"{what} {name}, {size}{self._describe_start(worker)}", name))
@@ -99,16 +107,26 @@ class Fleet:
             worker.death = cause
         self._dispatch(events.Died(worker_id, cause))
 
-    def measured_bytes(self) -> dict[int, int]:
+    def _measured_bytes(self) -> dict[int, int]:
         return {worker.id: worker.measured_bytes for worker in self.workers.values()}
 
-    async def measure(self) -> memory.SystemMemory | None:
+    async def sample(self) -> None:
+        """Measure, tell the scheduler, and see whether the workers that have gone gave back what they had wired."""
+        system = await self._measure()
+        self._dispatch(events.Sampled(self._measured_bytes(), system))
+        if system and system.wired_bytes is not None:
+            for model in self.wired.observe(system.wired_bytes, self._measured_bytes(), self._clock.now()):
+                missing = format_size(self.wired.shortfall_bytes[model])
+                message = f"{missing} of wired memory has not come back since {model} exited; a restart may be needed"
+                self._journal.record(Happening(What.NOTICE, message, model))
+
+    async def _measure(self) -> memory.SystemMemory | None:
         """Update every worker's size. Returns the system's reading, if the scheduler can go by it."""
         before, began = set(self.workers), self._clock.now()
         sizes, system = await self._around.launcher.in_own_thread(self._read_memory)
         self.system = system
         for worker in self.workers.values():
-            if worker.id in before and not worker.ended.is_set() and worker.rested_at < began:
+            if worker.id in before and not worker.ended.is_set() and worker.shrank_at < began:
                 worker.measured_bytes = sizes.get(worker.owner, worker.measured_bytes)
                 self._learn_peak(worker)
         # A reading taken while a worker exited may still count it, and would blame other programs for its memory.
@@ -168,7 +186,7 @@ class Fleet:
         assert worker.process
         name, system = worker.name, None
         with tasks.logging_errors(f"measuring {name}"):
-            system = await self.measure()
+            system = await self._measure()
         worker.ready_at = self._clock.now()
         size, seconds = worker.measured_bytes, worker.ready_at - worker.started_at
         worker.process.set_grace(worker.grace_seconds())
@@ -183,7 +201,7 @@ class Fleet:
                 worker.run = Run(ready_bytes=size, peak_bytes=max(size, worker.load_peak_bytes), load_seconds=seconds)
                 self._learned.record(plan.fingerprint, name, worker.run)
                 self._registry.publish(name)
-            self._dispatch(events.Sampled(self.measured_bytes(), system))
+            self._dispatch(events.Sampled(self._measured_bytes(), system))
 
     async def _stop(self, worker: Worker, stop: commands.Stop) -> None:
         asked_at, saved = self._clock.now(), SaveTotals()
@@ -243,7 +261,7 @@ class Fleet:
         self, worker: Worker, stop: commands.Stop, saved: SaveTotals, asked_at: float, signalled_at: float
     ) -> None:
         if worker.plan:
-            self._journal.record(epitaph(worker, stop, saved, asked_at, signalled_at))
+            self._journal.record(_describe_end(worker, stop, saved, asked_at, signalled_at))
             if worker.wired_baseline:
                 self.wired.exited(worker.name, worker.wired_baseline, worker.measured_bytes, self._clock.now())
             if worker.run:
@@ -252,3 +270,30 @@ class Fleet:
             self._journal.record(Happening(What.NOTICE, f"the spare died: {worker.death}"))
         elif stop.cause.reason is not Reason.SHUTDOWN:
             log.info("dropped the spare (%s): freed %s", stop.cause.reason, format_size(worker.measured_bytes))
+
+
+def _describe_end(
+    worker: Worker, stop: commands.Stop, saved: SaveTotals, asked_at: float, signalled_at: float
+) -> Happening:
+    """What the journal says of a worker that has gone. From `asked_at` to `signalled_at` it was saving prompts."""
+    name, cause, size_bytes = worker.name, stop.cause, worker.measured_bytes
+    if worker.ready_at is None and cause.reason in (Reason.FAILURE, Reason.LIMIT):
+        timed_out = cause.reason is Reason.FAILURE and not worker.death
+        return Happening(What.LOAD_FAILED, cause.detail + (worker.start_hint() if timed_out else ""), name)
+    if cause.reason is Reason.FAILURE:
+        return Happening(What.CRASHED, f"{name} failed: {cause.detail}", name, size_bytes=size_bytes)
+    seconds = worker.clock.now() - signalled_at
+    drain_seconds = asked_at - (worker.draining_since or asked_at)
+    parts = []
+    if drain_seconds >= 0.001:
+        parts.append(f"drained in {format_duration(drain_seconds)}")
+    elif worker.ready_at is not None:
+        parts.append(f"idle {format_duration(stop.idle_seconds)}")
+    if saved.entries:
+        prompts = f"{saved.entries} prompt{'s' * (saved.entries != 1)}"
+        amount = f"{saved.tokens:,} tokens, {format_size(saved.size_bytes)}"
+        parts.append(f"saved {prompts} ({amount}) in {format_duration(signalled_at - asked_at)}")
+    parts.append(f"freed {format_size(size_bytes)} in {format_duration(seconds)}")
+    what = What.STOPPED if cause.reason is Reason.SHUTDOWN else What.EVICTED
+    message = f"{what} {name} ({cause.reason}): {', '.join(parts)} {cause.detail}".strip()
+    return Happening(what, message, name, cause.reason, size_bytes, seconds, drain_seconds)

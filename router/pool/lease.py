@@ -101,6 +101,15 @@ class Lease:
         self.progress_at, self.watched = self.now(), True
 
     @property
+    def has_waited(self) -> bool:
+        return self._answered is not None or self.waited_seconds > 0
+
+    @property
+    def has_ended(self) -> bool:
+        """It has been refused or cut."""
+        return self._error is not None
+
+    @property
     def wait_seconds(self) -> float:
         """For the grant, any download and load included."""
         return (self.granted_at or self.now()) - self.arrived_at
@@ -117,7 +126,7 @@ class Lease:
         return max(0.0, self.wait_seconds - self.load_seconds - self.download_seconds)
 
     def server_timing(self) -> str:
-        if self._answered is None and not self.waited_seconds:
+        if not self.has_waited:
             return NO_WAIT_TIMING
         timing = f"queue;dur={self.queue_seconds * 1000:.1f}, load;dur={self.load_seconds * 1000:.1f}"
         return f"{timing}, download;dur={self.download_seconds * 1000:.1f}" if self.download_seconds else timing

@@ -5,17 +5,12 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from router import tasks
-from router.journal import Happening, What
 from router.pool.pool import Pool
 from router.processes.awake import Awake
-from router.scheduler.events import Sampled
-from router.units import format_duration, format_size
 
 INTERVAL_SECONDS = 1.0
 TIDY_SECONDS = 5.0
 EMPTY_POLL_SECONDS = 0.02
-# Far above what imports take on a cold disk. A spare that is still at them would hang the next load too.
-LONGEST_WARMING_SECONDS = 180.0
 
 
 @contextlib.asynccontextmanager
@@ -24,7 +19,7 @@ async def running(pool: Pool) -> AsyncIterator[Pool]:
     monitor, chores = Monitor(pool), []
     try:
         await pool.apply(pool.config)
-        chores = [tasks.spawn(each) for each in (monitor.run(), monitor.keep_saving(), _tend_store(pool))]
+        chores = [tasks.spawn(each) for each in (monitor.run(), monitor.keep_saving(), _keep_store_tidy(pool))]
         yield pool
     finally:
         pool.shut_down(0)
@@ -38,7 +33,7 @@ async def running(pool: Pool) -> AsyncIterator[Pool]:
         await pool.close()
 
 
-async def _tend_store(pool: Pool) -> None:
+async def _keep_store_tidy(pool: Pool) -> None:
     await pool.store.sweep()
     while True:
         await pool.store.tidy()
@@ -55,7 +50,8 @@ class Monitor:
         chores = {
             "looking for stalls": self._find_stalls,
             "replacing the guard": self._keep_guarded,
-            "measuring the workers": self._measure,
+            "measuring the workers": self._pool.fleet.sample,
+            "logging what was turned away": self._log_refusals,
             "keeping the machine awake": self._keep_awake,
         }
         while True:
@@ -72,6 +68,7 @@ class Monitor:
             await asyncio.sleep(INTERVAL_SECONDS)
 
     async def close(self) -> None:
+        self._pool.turned_away.flush()
         await self._awake.close()
         await self._save()
 
@@ -79,24 +76,13 @@ class Monitor:
         pool = self._pool
         now = pool.clock.now()
         pool.stalls.check_all(list(pool.leases.values()), now)
-        for spare in pool.fleet.spares():
-            if spare.process and spare.warming_since is not None and not spare.ended.is_set():
-                spare.process.resume()
-                if now - spare.warming_since > LONGEST_WARMING_SECONDS:
-                    pool.fleet.died(spare.id, f"its imports took over {format_duration(LONGEST_WARMING_SECONDS)}")
+        pool.fleet.replace_hung_spares()
 
     async def _keep_guarded(self) -> None:
         self._pool.launcher.keep_guarded()
 
-    async def _measure(self) -> None:
-        pool, fleet = self._pool, self._pool.fleet
-        system = await fleet.measure()
-        pool.dispatch(Sampled(fleet.measured_bytes(), system))
-        if system and system.wired_bytes is not None:
-            for model in fleet.wired.observe(system.wired_bytes, fleet.measured_bytes(), pool.clock.now()):
-                missing = format_size(fleet.wired.shortfall_bytes[model])
-                message = f"{missing} of wired memory has not come back since {model} exited; a restart may be needed"
-                pool.journal.record(Happening(What.NOTICE, message, model))
+    async def _log_refusals(self) -> None:
+        self._pool.turned_away.log(self._pool.clock.now())
 
     async def _keep_awake(self) -> None:
         await self._awake.update(bool(self._pool.leases), self._pool.clock.now())

@@ -12,16 +12,16 @@ from router import tasks
 from router.clock import Clock
 from router.config import Config, Model
 from router.errors import ApiError
-from router.journal import Happening, Journal, What
+from router.journal import GuessSettled, Happening, Journal, Report, What
 from router.memory.learned import Learned
 from router.models.registry import Registry
 from router.pool.endpoint import Endpoint
 from router.pool.files import ModelFiles
 from router.pool.fleet import Fleet
 from router.pool.lease import Lease
-from router.pool.reports import GuessSettled, Report
 from router.pool.stalls import Stalls
 from router.pool.store import StoreFolders
+from router.pool.turned_away import TurnedAway
 from router.pool.view import View
 from router.pool.worker import Surroundings
 from router.processes.launcher import Launcher
@@ -43,6 +43,7 @@ class Pool:
 
         self.learned, self.launcher, self._scheduler = learned, Launcher(), Scheduler(events.Limits())
         self.store, self.stalls = StoreFolders(self.launcher), Stalls(self.dispatch)
+        self.turned_away = TurnedAway()
         self.leases: dict[int, Lease] = {}
         around = Surroundings(
             self.launcher, self.clock, self.store, self.dispatch, self._report, self.registry.set_working_set
@@ -148,6 +149,9 @@ class Pool:
         return await self.store.forget(name)
 
     def shut_down(self, timeout_seconds: float) -> None:
+        """Admit no new request. Those that wait or run have this long, and are then turned away or cut."""
+        for worker in self.fleet.workers.values():
+            worker.leaving = True  # or a silent socket would keep its place from the queue
         self.dispatch(events.Shutdown(timeout_seconds))
         self._files.cancel_fetches(only_outdated=False)
         self._announce_change()
@@ -155,7 +159,7 @@ class Pool:
     def cut_all(self) -> None:
         """End the requests that the scheduler doesn't know of: those for `url` models, and those of dead workers."""
         for lease in list(self.leases.values()):
-            lease.end(_error(refusals.SHUTTING_DOWN))
+            self._turn_away(lease, refusals.SHUTTING_DOWN)
 
     def hurry(self) -> None:
         """Kill the workers that are being stopped, without waiting out their grace."""
@@ -176,7 +180,9 @@ class Pool:
         name = lease.model.name
         self._last_ticket += 1
         lease.ticket = self._last_ticket
-        self._admit(lease.model)
+        if self.is_shutting_down and not lease.waited_seconds:
+            self.turned_away.count(name if lease.model.listed else "other models", "new", refusals.SHUTTING_DOWN.code)
+        self._admit(lease.model, is_new=not lease.waited_seconds)
         if url := lease.model.entry.url:
             self.leases[lease.ticket] = lease
             lease.grant(self._remotes.get(url) or self._remotes.setdefault(url, Endpoint.tcp(url)), None)
@@ -225,8 +231,8 @@ class Pool:
             case commands.Grant(ticket) if ticket in self.leases:
                 self.leases[ticket].end(ApiError(500, "internal_error", "The router failed. Its log has the cause."))
 
-    def _admit(self, model: Model) -> None:
-        if self.is_shutting_down:
+    def _admit(self, model: Model, is_new: bool = True) -> None:
+        if self.is_shutting_down and is_new:
             raise _error(refusals.SHUTTING_DOWN)
         if model.name not in self.registry.models:
             if model.listed:
@@ -251,14 +257,20 @@ class Pool:
         self.leases[command.ticket].grant(worker.endpoint, worker)
 
     def _refuse(self, command: commands.Reject | commands.Cut) -> None:
-        self.leases[command.ticket].end(_error(command.refusal))
+        self._turn_away(self.leases[command.ticket], command.refusal)
+
+    def _turn_away(self, lease: Lease, refusal: commands.Refusal) -> None:
+        if not lease.has_ended:
+            stage = "running" if lease.granted_at is not None else "queued" if lease.has_waited else "new"
+            self.turned_away.count(lease.model.name, stage, refusal.code)
+            lease.end(_error(refusal))
 
     def _changed(self, command: commands.Changed) -> None:
         worker_id = self.view.worker_of(command.model)
         if worker_id is not None and (worker := self.fleet.workers.get(worker_id)):
-            worker.leaving = command.state in (State.DRAINING, State.STOPPING)
+            worker.leaving = self.is_shutting_down or command.state in (State.DRAINING, State.STOPPING)
             if command.state is not State.STOPPING:
-                worker.draining_since = self.clock.now() if worker.leaving else None
+                worker.draining_since = self.clock.now() if command.state is State.DRAINING else None
         self._announce_change()
 
     def _announce_change(self) -> None:

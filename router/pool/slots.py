@@ -27,9 +27,9 @@ import psutil
 from router.config import Model
 from router.config.resolved import digest
 from router.errors import ApiError
+from router.journal import StoreUsed
 from router.models import llama_cpp
 from router.models.weights import shards_of
-from router.pool.reports import StoreUsed
 from router.pool.store import SaveTotals
 from router.pool.worker import Worker
 from workers.contract import prompt_store

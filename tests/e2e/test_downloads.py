@@ -22,7 +22,7 @@ def chat(router, name):
 
 
 def downloaders(router):
-    return [each.pid for each in router.tree() if "router.models.download" in each.cmdline()]
+    return [each.pid for each in router.tree() if "router.models.hub_client" in each.cmdline()]
 
 
 def test_a_model_is_downloaded_with_progress_and_later_starts_without_the_hub(router, hub, threads):

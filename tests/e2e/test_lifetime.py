@@ -144,14 +144,52 @@ def test_an_endless_stream_from_a_stubborn_worker_is_cut_with_an_error(router, s
     assert not is_running(pid)
 
 
-def test_ctrl_c_during_a_load_does_not_wait_for_it(router, threads):
+def test_a_second_ctrl_c_during_a_load_does_not_wait_for_it(router, threads):
     router.start(shutdown_timeout=600, models={"a": router.standin("a", "--start-seconds", 600)})
     waiter = threads.submit(router.ask, "a")
     pid = router.wait_until("a", state="loading")["pid"]
     router.process.send_signal(signal.SIGINT)
+    wait_for(lambda: "shutting down once 0 running and 1 queued requests have ended" in router.log)
+    router.process.send_signal(signal.SIGINT)
     assert waiter.result().status_code == 503
     assert router.process.wait(30) == 0
     assert not is_running(pid)
+
+
+def test_a_restart_serves_the_queues_of_models_that_are_loaded_and_of_those_that_are_not(router, threads):
+    router.start(max_resident_models=1, models={name: router.standin(name, max_concurrency=1) for name in "ab"})
+    with router.stream("a", chunks=10**6, interval=0.05):
+        waiters = [threads.submit(router.ask, name, sleep=0.02) for name in "ab" * 4]
+        for name in "ab":
+            router.wait_until(name, queued=4)
+        router.process.terminate()
+        wait_for(lambda: "shutting down" in router.log)
+    assert [waiter.result().status_code for waiter in waiters] == [200] * 8
+    assert router.process.wait(30) == 0
+    assert "queued request" not in router.log.partition("to cut them")[2]
+
+
+def test_the_log_says_what_a_shutdown_turned_away(router, threads):
+    router.start(shutdown_timeout=2, models={"a": router.standin("a", max_concurrency=1)})
+    running = threads.submit(router.ask, "a", sleep=600)
+    router.wait_until("a", in_flight=1)
+    waiters = [threads.submit(router.ask, "a") for _ in range(5)]
+    router.wait_until("a", queued=5)
+    router.process.terminate()
+    assert {each.result().json()["error"]["code"] for each in (running, *waiters)} == {"shutting_down"}
+    assert router.process.wait(30) == 0
+    assert "turned away 5 queued requests for a (shutting_down)" in router.log
+    assert "cut 1 running request for a (shutting_down)" in router.log
+
+
+def test_queue_timeout_spares_a_backlog_that_moves_and_logs_one_that_does_not(router, threads):
+    router.start(models={"a": router.standin("a", max_concurrency=1, queue_timeout=1.5)})
+    router.ask("a")
+    backlog = [threads.submit(router.ask, "a", sleep=0.3) for _ in range(10)]
+    assert [each.result().status_code for each in backlog] == [200] * 10
+    with router.stream("a", chunks=10**6, interval=0.05):
+        assert router.ask("a").json()["error"]["code"] == "queue_timeout"
+    wait_for(lambda: "turned away 1 queued request for a (queue_timeout)" in router.log)
 
 
 def failed_start(router, *flags):

@@ -6,7 +6,7 @@ from pathlib import Path
 import router
 
 ROOT = Path(router.__file__).parent
-INNARDS = {"fleet", "launcher", "leases", "learned", "stalls", "store", "dispatch", "_scheduler"}
+INNARDS = {"fleet", "launcher", "leases", "learned", "stalls", "turned_away", "store", "dispatch", "_scheduler"}
 
 
 def nodes_of(paths):

@@ -18,7 +18,7 @@ from router import memory
 from router.errors import ApiError
 from router.memory.learned import Learned
 from router.models.registry import Registry
-from router.pool import files, fleet, monitor
+from router.pool import files, fleet
 from router.pool.endpoint import Endpoint
 from router.processes.launcher import Launcher
 from router.processes.process import Process
@@ -182,7 +182,7 @@ async def test_a_suspended_spare_is_woken_for_the_next_load(start_pool):
 
 async def test_a_spare_that_never_ends_its_imports_is_replaced(start_pool, monkeypatch):
     monkeypatch.setattr("router.pool.builtin.PYTHON_MODULE", (sys.executable, "-Sc", "import time; time.sleep(600)"))
-    monkeypatch.setattr(monitor, "LONGEST_WARMING_SECONDS", 0.1)
+    monkeypatch.setattr(fleet, "LONGEST_WARMING_SECONDS", 0.1)
     pool = await start_pool(spare_workers=1, models={"a": {"model": str(snapshot(SMOLLM))}})
     (spare,) = await until(pool.view.spares)
     await until(lambda: any("its imports took over" in message for message in told(pool, "notice")))
