@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from router.errors import ApiError
 from router.processes import descriptors
@@ -33,11 +33,21 @@ class _Connection(web.RequestHandler):
     def __init__(self, server: "HttpServer", **options: Any) -> None:
         super().__init__(server, **options)
         self._server = server
+        self.body: StreamReader | None = None  # of the request that is running
 
     def data_received(self, data: bytes) -> None:
         if data and self in self._server.unused:
             self._server.heads_begun.setdefault(self, time.monotonic())
         super().data_received(data)
+        self.check_framing()
+
+    def check_framing(self) -> None:
+        """aiohttp's C parser doesn't tell a body's reader of a bad chunk. It queues the error as the next request.
+
+        Nothing public shows that. If this attribute goes, a test fails, and such a body gets 408 at stall_timeout.
+        """
+        if self.body is not None and not self.body.is_eof() and getattr(self, "_messages", None):
+            self.body.set_exception(web.RequestPayloadError("The body's framing is broken."))
 
 
 class HttpServer(web.Server):
@@ -86,9 +96,13 @@ class HttpServer(web.Server):
             return response
         self.unused.pop(connection, None)
         self.heads_begun.pop(connection, None)
+        assert isinstance(connection, _Connection)
+        connection.body = request.content
+        connection.check_framing()
         try:
             return await self._handler(request)
         finally:
+            connection.body = None
             if connection in self._open:
                 self.unused[connection] = time.monotonic()
 

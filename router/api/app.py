@@ -5,14 +5,15 @@ middleware had seen the key, and its routing and middleware cost a tenth of a sm
 """
 
 import logging
+import re
 
 from aiohttp import HttpVersion11, web
+from yarl import URL
 
-from router.api import following, guards, models, operator, page, translate
-from router.api.forward import forward
+from router.api import following, guards, models, operator, translate
+from router.api.client import forward
 from router.api.service import Handler, Service
-from router.calls.call import UPSTREAM_PREFIX
-from router.calls.receive import check_size
+from router.calls.reading import STORED_OBJECTS, UPSTREAM_PREFIX, check_size
 from router.dialects.errors import error_body
 from router.errors import CLIENT_LEFT, ApiError
 
@@ -24,8 +25,8 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     "/": {"GET": operator.home},
     "/health": {"GET": operator.health},
     "/metrics": {"GET": operator.metrics},
-    "/ui": {"GET": page.serve},
-    page.PREFIX: {"GET": page.serve},
+    "/ui": {"GET": operator.page},
+    operator.PAGE_PREFIX: {"GET": operator.page},
     "/api/status": {"GET": operator.get_status},
     "/api/events": {"GET": following.events},
     "/api/logs": {"GET": following.logs},
@@ -40,10 +41,17 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     **{path: {"POST": forward} for path in ("/rerank", "/v2/rerank", "/infill", "/completion", "/tokenize")},
 }
 _PREFIXES = tuple(path for path in _ROUTES if path.endswith("/") and path != "/")
+# The first segments of OpenAI's routes, and of Anthropic's one, which also work without /v1 before them.
+_UNDER_V1 = re.compile(
+    r"/(chat|completions|responses|messages|embeddings|models|audio|realtime|images|videos|moderations"
+    rf"|{STORED_OBJECTS})(/|$)"
+)
 
 
 async def handle(service: Service, request: web.BaseRequest) -> web.StreamResponse:
     config = service.pool.config
+    if _UNDER_V1.match(request.path):
+        request = request.clone(rel_url=URL(f"/v1{request.rel_url.raw_path_qs}", encoded=True))
     handler = _find(request.method, request.path)
     try:
         guards.check(request, config, is_open=_is_open(request, handler))
@@ -87,7 +95,7 @@ def _is_open(request: web.BaseRequest, handler: Handler) -> bool:
     """The root is open to a browser, which is sent on to the page, and to the check for life of Ollama's CLI."""
     if handler is operator.home:
         return request.method == "HEAD" or operator.is_browser(request)
-    return handler is operator.health or handler is page.serve
+    return handler is operator.health or handler is operator.page
 
 
 async def _no_route(request: web.BaseRequest, _: Service) -> web.StreamResponse:

@@ -12,7 +12,7 @@ from router.api import guards
 from router.api.models import operated
 from router.api.service import Service
 from router.calls.caller import Caller
-from router.calls.json_fields import encode_json
+from router.calls.json_body import encode_json
 from router.errors import ApiError
 from router.journal import Happening
 from router.pool.pool import Pool

@@ -2,21 +2,30 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.api.traffic import NO_MODEL, PREFIX, Traffic, counter, histogram
+from router.calls.call import Call
 from router.calls.caller import Caller
+from router.calls.reading import UPSTREAM_PREFIX
 from router.journal import GuessSettled, Happening, Report, StoreUsed, TokensUsed, What
 from router.pool.pool import Pool
 from router.pool.view import Status
 from router.reloading import Reloader
 from router.scheduler.states import Reason, State
+from workers.contract.kinds import KINDS
 
+PREFIX = "mlx_swap_"
+NO_MODEL = "unknown"
+BUCKET_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0)
+_ROUTES = {route for kind in KINDS.values() for route in kind.routes}
+_ROUTES |= {"/v1/images/generations", "/v1/images/edits", "/v1/moderations"}
+_ROUTES |= {"/v1/responses", "/v1/responses/input_tokens", "/v1/messages", "/v1/messages/count_tokens"}
 # A model has some 40 series, all 0 until it is used. Past this many models, an unused one has only its state.
 MOST_UNUSED_MODELS = 200
 SAMPLES_AT_ONCE = 500
@@ -44,6 +53,52 @@ _MODEL_GAUGES = {
 }
 
 
+def _counter(
+    registry: prometheus.CollectorRegistry, name: str, text: str, labels: Sequence[str] = ()
+) -> prometheus.Counter:
+    return prometheus.Counter(PREFIX + name, text, ["model", *labels], registry=registry)
+
+
+def _histogram(
+    registry: prometheus.CollectorRegistry, name: str, text: str, labels: Sequence[str] = ()
+) -> prometheus.Histogram:
+    return prometheus.Histogram(
+        f"{PREFIX}{name}_seconds", text, ["model", *labels], buckets=BUCKET_SECONDS, registry=registry
+    )
+
+
+def _route_label(route: str) -> str:
+    """Clients choose the paths under /v1/ and /upstream/. Any other route is one of the router's own."""
+    if route.startswith(UPSTREAM_PREFIX):
+        return "/upstream"
+    return route if route in _ROUTES or not route.startswith("/v1/") else "other"
+
+
+class Traffic:
+    """The series that every call adds to."""
+
+    def __init__(self, registry: prometheus.CollectorRegistry, is_real: Callable[[str], bool]) -> None:
+        self._is_real = is_real
+        text = "Requests by outcome; 499 if the client left."
+        requests = _counter(registry, "requests", text, ["route", "status", "key"])
+        duration = _histogram(registry, "request_duration", "From a request's arrival to its last byte.")
+        first_byte = _histogram(registry, "first_byte", "From a request's arrival to its answer's first byte.")
+        text = "From asking for a lease to getting it, any load included."
+        queue_wait = _histogram(registry, "queue_wait", text, ["priority"])
+        # Looking a series up by its labels costs more than adding to it.
+        self._requests, self._duration = cache(requests.labels), cache(duration.labels)
+        self._first_byte, self._queue_wait = cache(first_byte.labels), cache(queue_wait.labels)
+
+    def observe(self, call: Call) -> None:
+        model = name if (name := call.model_name) and self._is_real(name) else NO_MODEL
+        self._requests(model, _route_label(call.route), call.status, call.caller.key_name).inc()
+        if lease := call.lease:
+            self._duration(model).observe(lease.now() - call.began_at)
+            self._queue_wait(model, lease.priority).observe(lease.wait_seconds)
+            if call.first_byte_at:
+                self._first_byte(model).observe(call.first_byte_at - call.began_at)
+
+
 class Metrics:
     def __init__(self, pool: Pool, reloader: Reloader) -> None:
         self._pool, self._reloader = pool, reloader
@@ -51,26 +106,26 @@ class Metrics:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         self.traffic = Traffic(registry, pool.registry.is_real)
-        self._loads = counter(registry, "loads", "Starts of a worker.", ["result"])
-        self._evictions = counter(registry, "evictions", "Workers evicted.", ["reason"])
-        self._released = counter(registry, "released_bytes", "What evicted workers held at their end.", ["reason"])
-        self._crashes = counter(registry, "worker_crashes", "Workers that died or wedged after loading.")
-        self._kills = counter(registry, "forced_kills", "Workers that needed SIGKILL.")
-        self._load_time = histogram(registry, "load_duration", "From a worker's start to its readiness.")
-        self._drain_time = histogram(registry, "drain_duration", "From an evicted worker's drain to its SIGTERM.")
-        self._stop_time = histogram(registry, "eviction_duration", "From SIGTERM to the exit of the whole tree.")
-        self._prefetches = counter(registry, "prefetches", "Loads on a guess, by whether a request came.", ["result"])
-        self._prompt_tokens = counter(registry, "prompt_tokens", "Tokens in prompts, cached ones included.")
-        self._cached_tokens = counter(registry, "cached_tokens", "Tokens in prompts that were not read again.")
-        self._generated_tokens = counter(registry, "generated_tokens", "Tokens in answers.")
-        self._generation_time = counter(registry, "generation_seconds", "Time that answers took to generate.")
+        self._loads = _counter(registry, "loads", "Starts of a worker.", ["result"])
+        self._evictions = _counter(registry, "evictions", "Workers evicted.", ["reason"])
+        self._released = _counter(registry, "released_bytes", "What evicted workers held at their end.", ["reason"])
+        self._crashes = _counter(registry, "worker_crashes", "Workers that died or wedged after loading.")
+        self._kills = _counter(registry, "forced_kills", "Workers that needed SIGKILL.")
+        self._load_time = _histogram(registry, "load_duration", "From a worker's start to its readiness.")
+        self._drain_time = _histogram(registry, "drain_duration", "From an evicted worker's drain to its SIGTERM.")
+        self._stop_time = _histogram(registry, "eviction_duration", "From SIGTERM to the exit of the whole tree.")
+        self._prefetches = _counter(registry, "prefetches", "Loads on a guess, by whether a request came.", ["result"])
+        self._prompt_tokens = _counter(registry, "prompt_tokens", "Tokens in prompts, cached ones included.")
+        self._cached_tokens = _counter(registry, "cached_tokens", "Tokens in prompts that were not read again.")
+        self._generated_tokens = _counter(registry, "generated_tokens", "Tokens in answers.")
+        self._generation_time = _counter(registry, "generation_seconds", "Time that answers took to generate.")
         self._speed = prometheus.Gauge(
             f"{PREFIX}tokens_per_second", "How fast the latest answer was generated.", ["model"], registry=registry
         )
         self._store = {
-            "save": counter(registry, "prompt_store_saves", "Prompts written to the prompt store."),
-            "hit": counter(registry, "prompt_store_hits", "Requests that a saved prompt served."),
-            "miss": counter(registry, "prompt_store_misses", "Requests for which the prompt store had nothing."),
+            "save": _counter(registry, "prompt_store_saves", "Prompts written to the prompt store."),
+            "hit": _counter(registry, "prompt_store_hits", "Requests that a saved prompt served."),
+            "miss": _counter(registry, "prompt_store_misses", "Requests for which the prompt store had nothing."),
         }
         self._zeroed: set[str] = set()
         self._one_scrape = asyncio.Lock()

@@ -1,7 +1,6 @@
 """Listing, loading and unloading models. Listing loads nothing and counts as no use."""
 
 import asyncio
-import contextlib
 import time
 from typing import Any
 
@@ -9,11 +8,9 @@ from aiohttp import web
 
 from router import tasks
 from router.api import guards
-from router.api.calls import load_now, new_body
-from router.api.forward import forward
+from router.api.client import forward
 from router.api.service import Service
 from router.api.snapshots import encode_listing
-from router.calls.call import Call, CallOutcome
 from router.calls.caller import Caller
 from router.config import Model
 from router.errors import ApiError
@@ -105,17 +102,15 @@ def _not_managed(name: str) -> ApiError:
 async def load(request: web.BaseRequest, service: Service) -> web.Response:
     pool = service.pool
     caller = guards.require_admin(request, pool.config)
-    target = await caller.find(pool.registry, name := _named(request, pool))
-    if (model := target.model).entry.url:
+    call = service.calls.begin(request.path, caller)
+    await call.find(name := _named(request, pool))
+    if (model := call.target.model).entry.url:
         raise _not_managed(name)
     if not _switch(request, "wait", default=True):
         pool.wish(model)
         answer = {"status": "accepted", "message": f"{model.name} will be loaded", **_card(pool, model.name, model)}
         return web.json_response(answer, status=202)
-    outcome = CallOutcome(request.path, pool.clock.now())
-    with contextlib.closing(new_body(service)) as body:
-        call = Call(name, target, caller, outcome, request.method, request.path, "", request.headers, body)
-        server_timing = await load_now(service, call)
+    server_timing = (await call.load()).server_timing()
     model = call.target.model
     answer = {"status": "success", "message": f"{model.name} is loaded", **_card(pool, model.name, model)}
     return web.json_response(answer, headers={"Server-Timing": server_timing})

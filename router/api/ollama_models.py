@@ -6,10 +6,10 @@ import time
 from aiohttp import web
 
 from router.api import guards
-from router.api.calls import incoming
+from router.api.client import Client, naming
+from router.api.dialects.reply import Reply, json_response
 from router.api.service import Service
-from router.api.translate_answer import Reply, json_response
-from router.api.translate_body import json_body, slimmed
+from router.calls.json_body import slimmed
 from router.dialects.documents import JsonObject
 from router.dialects.ollama.cards import VERSION, Card
 from router.dialects.ollama.pulling import PullWriter
@@ -50,36 +50,33 @@ async def ps(request: web.BaseRequest, service: Service) -> web.Response:
     return json_response({"models": models})
 
 
-async def show(request: web.BaseRequest, service: Service) -> web.Response:
-    async with incoming(request, service, _NAME_FIELDS) as call:
-        if not service.pool.registry.is_real(call.target.model.name):  # at a 404, `ollama run` pulls it
-            raise ApiError(404, "model_not_found", f"{call.name!r} is not in the registry, and has not been pulled.")
-        card = _card(service.pool, call.target)
-        return json_response(card.shown() | ({} if card.kind in _KINDS else {"capabilities": []}))
+@naming(_NAME_FIELDS)
+async def show(client: Client) -> web.Response:
+    call = client.call
+    if not call.registry.is_real(call.target.model.name):  # at a 404, `ollama run` pulls it
+        raise ApiError(404, "model_not_found", f"{call.name!r} is not in the registry, and has not been pulled.")
+    card = _card(call.pool, call.target)
+    return json_response(card.shown() | ({} if card.kind in _KINDS else {"capabilities": []}))
 
 
-async def pull(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    async with incoming(request, service, _NAME_FIELDS) as call:
-        async with slimmed(json_body(call)) as slim:
-            stream = await slim.apply(lambda document: JsonObject(document).get("stream", bool) is not False)
-        pool, model = service.pool, call.target.model
-        writer = PullWriter(_card(pool, call.target).digest)
-        reply = Reply(request, service, call, writer, stream)
-
-        async def produce() -> None:
-            download = asyncio.create_task(pool.download(model))
-            try:
-                while not (await asyncio.wait([download], timeout=PROGRESS_SECONDS))[0]:
-                    progress = (pool.view.model(model.name) or {}).get("download")
-                    if progress and progress["total_bytes"]:
-                        writer.done_bytes, writer.total_bytes = progress["done_bytes"], progress["total_bytes"]
-                        await reply.send(writer.sign_of_life)
-                await download
-            finally:
-                download.cancel()
-            await reply.send(writer.succeed)
-
-        return await reply.give(produce)
+@naming(_NAME_FIELDS)
+async def pull(client: Client) -> web.StreamResponse:
+    async with slimmed(client.json) as slim:
+        stream = await slim.apply(lambda document: JsonObject(document).get("stream", bool) is not False)
+    pool, model = client.call.pool, client.call.target.model
+    writer = PullWriter(_card(pool, client.call.target).digest)
+    reply, download = Reply(client, writer, stream), asyncio.create_task(pool.download(model))
+    try:
+        while not (await asyncio.wait([download], timeout=PROGRESS_SECONDS))[0]:
+            progress = (pool.view.model(model.name) or {}).get("download")
+            if progress and progress["total_bytes"]:
+                writer.done_bytes, writer.total_bytes = progress["done_bytes"], progress["total_bytes"]
+                await reply.send(writer.sign_of_life)
+        await download
+    finally:
+        download.cancel()
+    await reply.send(writer.succeed)
+    return await reply.end()
 
 
 async def refuse(request: web.BaseRequest, _: Service) -> web.Response:

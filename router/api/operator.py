@@ -1,6 +1,7 @@
-"""Health, status, metrics, reload and saved prompts."""
+"""The status page, health, status, metrics, reload and saved prompts."""
 
 import dataclasses
+from pathlib import Path
 
 from aiohttp import web
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
@@ -11,6 +12,27 @@ from router.api.service import Service
 from router.api.snapshots import VERSION
 from router.config import ConfigError
 from router.errors import ApiError
+
+PAGE_PREFIX = "/ui/"
+_PAGE_FOLDER = Path(__file__).parent / "ui"
+# Not left to the system's table: with nosniff, a wrong entry there would keep the scripts from running.
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+async def page(request: web.BaseRequest, service: Service) -> web.StreamResponse:
+    name = request.path[len(PAGE_PREFIX) :] or "index.html"
+    path = next((path for path in _PAGE_FOLDER.iterdir() if path.name == name and path.suffix in _TYPES), None)
+    if path is None:
+        raise ApiError(404, "unknown_route", "The status page has no such file.")
+    return web.FileResponse(path, headers={**_PAGE_HEADERS, "Content-Type": f"{_TYPES[path.suffix]}; charset=utf-8"})
 
 
 def is_browser(request: web.BaseRequest) -> bool:

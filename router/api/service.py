@@ -8,8 +8,7 @@ from aiohttp import web
 from router.api.metrics import Metrics
 from router.api.snapshots import Snapshots
 from router.api.translate_store import ResponseStore
-from router.calls.body import Spool
-from router.calls.switchboard import Switchboard
+from router.calls.call import Calls
 from router.pool.pool import Pool
 from router.reloading import Reloader
 
@@ -19,16 +18,18 @@ class Service:
     pool: Pool
     reloader: Reloader
     metrics: Metrics
-    spool: Spool = field(default_factory=Spool)
     responses: ResponseStore = field(default_factory=ResponseStore)
-    forwarding: int = 0  # HTTP requests between their first byte and their answer's last
     closing: bool = False
-    switchboard: Switchboard = field(init=False)
+    calls: Calls = field(init=False)
     snapshots: Snapshots = field(init=False)
 
     def __post_init__(self) -> None:
-        self.switchboard = Switchboard(self.pool)
+        self.calls = Calls(self.pool, self.metrics.traffic.observe)
         self.snapshots = Snapshots(self.pool, self.reloader)
+
+    @property
+    def forwarding(self) -> int:
+        return self.calls.running
 
 
 Handler = Callable[[web.BaseRequest, Service], Awaitable[web.StreamResponse]]

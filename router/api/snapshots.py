@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from router.calls.caller import Caller
-from router.calls.json_fields import encode_json
+from router.calls.json_body import encode_json
 from router.pool.pool import Pool
 from router.pool.view import Status
 from router.reloading import Reloader

@@ -3,32 +3,30 @@
 from aiohttp import web
 
 from router.api import ollama, ollama_models, translate_responses
-from router.api.calls import incoming
-from router.api.forward import relay
-from router.api.service import Handler, Service
-from router.api.translate_answer import Reply, json_response, speaks
-from router.api.translate_body import empty_body, translate_into
-from router.api.translate_counts import count_tokens
+from router.api.client import Client, for_model
+from router.api.dialects.reply import Reply, count_tokens, json_response, speaks, translate_into
+from router.api.service import Handler
 from router.dialects.messages.answer import MessagesWriter
 from router.dialects.messages.request import translate
 from router.dialects.writer import Stamp
 
 
-async def _create_message(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    async with incoming(request, service) as call, empty_body(service) as body:
-        if speaks(call, "messages"):
-            return await relay(request, service, call)
-        plan, stamp = await translate_into(body, call, translate), Stamp()
-        reply = Reply(request, service, call, MessagesWriter(plan, stamp), plan.stream)
-        return await reply.give_answer(plan.path, body, stamp)
+@for_model
+async def _create_message(client: Client) -> web.StreamResponse:
+    if speaks(client, "messages"):
+        return await client.relay()
+    (body, plan), stamp = await translate_into(client, translate), Stamp()
+    reply = Reply(client, MessagesWriter(plan, stamp), plan.stream)
+    await reply.add(await reply.follow(plan.path, body, stamp))
+    return await reply.end()
 
 
-async def _count_message(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    async with incoming(request, service) as call, empty_body(service) as body:
-        if speaks(call, "messages"):
-            return await relay(request, service, call)
-        await translate_into(body, call, translate)
-        return json_response({"input_tokens": await count_tokens(service, call, body)})
+@for_model
+async def _count_message(client: Client) -> web.StreamResponse:
+    if speaks(client, "messages"):
+        return await client.relay()
+    body, _ = await translate_into(client, translate)
+    return json_response({"input_tokens": await count_tokens(client.call, body)})
 
 
 ROUTES: dict[str, dict[str, Handler]] = {

@@ -4,15 +4,12 @@ import dataclasses
 
 from aiohttp import web
 
-from router.api.calls import incoming
-from router.api.forward import relay
-from router.api.service import Service
-from router.api.translate_answer import Reply, json_response, speaks
-from router.api.translate_body import destination_of, empty_body, json_body, slimmed
-from router.api.translate_counts import complete, count_tokens
+from router.api.client import Client, for_model
+from router.api.dialects.reply import Reply, complete, count_tokens, destination_of, json_response, speaks
 from router.api.translate_sealed import unsealed
 from router.calls.body import Body
 from router.calls.call import Call
+from router.calls.json_body import read_json, slimmed
 from router.dialects.responses import compaction
 from router.dialects.responses.answer import ResponsesWriter
 from router.dialects.responses.request import CLOSING, ResponsesPlan, translate
@@ -20,43 +17,41 @@ from router.dialects.writer import Stamp
 from router.errors import ApiError
 
 
-async def create(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    async with incoming(request, service) as call, empty_body(service) as translated, empty_body(service) as compacted:
-        if speaks(call, "responses"):
-            return await relay(request, service, call)
-        plan, stamp = await _translate_into(translated, service, call), Stamp()
-        writer = ResponsesWriter(plan, stamp)
-        reply = Reply(request, service, call, writer, plan.stream)
-
-        async def produce() -> None:
-            body, start = translated, plan.conversation_at
-            if summary := await _summary_if_due(service, call, plan, body):
-                body, start = compacted, await _compact_into(compacted, translated, summary, plan)
-                content = compaction.item_content(await body.fetch(start, body.size - len(CLOSING)))
-                await reply.send(lambda: writer.add_compaction(content))
-            *calls, ending = await reply.follow(plan.path, body, stamp)
-            await reply.add(calls)
-            if plan.store:  # before the last event, at which a client may already send its next request
-                end = body.size - len(CLOSING)
-                await service.responses.put(writer.id, call.caller.key_id, body, start, end, b"," + writer.reply())
-            await reply.add([ending])
-
-        return await reply.give(produce)
+@for_model
+async def create(client: Client) -> web.StreamResponse:
+    if speaks(client, "responses"):
+        return await client.relay()
+    call, body = client.call, client.call.new_body()
+    plan, stamp = await _translate_into(body, client), Stamp()
+    writer = ResponsesWriter(plan, stamp)
+    reply, start = Reply(client, writer, plan.stream), plan.conversation_at
+    if summary := await _summary_if_due(call, plan, body):
+        whole, body = body, call.new_body()
+        start = await _compact_into(body, whole, summary, plan)
+        content = compaction.item_content(await body.fetch(start, body.size - len(CLOSING)))
+        await reply.send(lambda: writer.add_compaction(content))
+    *calls, ending = await reply.follow(plan.path, body, stamp)
+    await reply.add(calls)
+    if plan.store:  # before the last event, at which a client may already send its next request
+        end = body.size - len(CLOSING)
+        await client.service.responses.put(writer.id, call.caller.key_id, body, start, end, b"," + writer.reply())
+    await reply.add([ending])
+    return await reply.end()
 
 
-async def count(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    async with incoming(request, service) as call, empty_body(service) as body:
-        if speaks(call, "responses"):
-            return await relay(request, service, call)
-        await _translate_into(body, service, call)
-        tokens = await count_tokens(service, call, body)
-        return json_response({"object": "response.input_tokens", "input_tokens": tokens})
+@for_model
+async def count(client: Client) -> web.StreamResponse:
+    if speaks(client, "responses"):
+        return await client.relay()
+    await _translate_into(body := client.call.new_body(), client)
+    return json_response({"object": "response.input_tokens", "input_tokens": await count_tokens(client.call, body)})
 
 
-async def _translate_into(body: Body, service: Service, call: Call) -> ResponsesPlan:
+async def _translate_into(body: Body, client: Client) -> ResponsesPlan:
     """A stored conversation goes in as the bytes that it was sent as before, so it is never parsed again."""
+    call, service = client.call, client.service
     destination, env = destination_of(call), call.target.model.entry.env
-    async with slimmed(json_body(call)) as slim:
+    async with slimmed(client.json) as slim:
         text, plan = await slim.apply(lambda document: translate(unsealed(document, env), destination))
         await slim.write(text[: plan.conversation_at], body)
         conversation_at = body.size
@@ -68,21 +63,20 @@ async def _translate_into(body: Body, service: Service, call: Call) -> Responses
     return dataclasses.replace(plan, conversation_at=conversation_at, texts_echo=echo)
 
 
-async def _summary_if_due(service: Service, call: Call, plan: ResponsesPlan, body: Body) -> str | None:
+async def _summary_if_due(call: Call, plan: ResponsesPlan, body: Body) -> str | None:
     threshold = plan.compact_at_tokens
-    if threshold is None or await count_tokens(service, call, body) < threshold:
+    if threshold is None or await count_tokens(call, body) < threshold:
         return None
-    async with empty_body(service) as question:
-        if not await _summary_request_into(question, body, threshold):
-            return None
-        if summary := (await complete(service, call, question))[0].strip():
-            return summary
+    if not await _summary_request_into(question := call.new_body(), body, threshold):
+        return None
+    if summary := (await complete(call, question))[0].strip():
+        return summary
     message = f"{call.name!r} wrote an empty summary. Shorten the conversation, or leave out `context_management`."
     raise ApiError(502, "compaction_failed", message)
 
 
 async def _summary_request_into(question: Body, body: Body, threshold_tokens: int) -> bool:
-    async with slimmed(body) as slim:
+    async with slimmed(await read_json(body)) as slim:
         text, has_older = await slim.apply(lambda fields: compaction.summary_request(fields, threshold_tokens))
         await slim.write(text, question)
     return has_older
@@ -90,7 +84,7 @@ async def _summary_request_into(question: Body, body: Body, threshold_tokens: in
 
 async def _compact_into(compacted: Body, body: Body, summary: str, plan: ResponsesPlan) -> int:
     """Returns where its conversation starts."""
-    async with slimmed(body) as slim:
+    async with slimmed(await read_json(body)) as slim:
         text, start = await slim.apply(lambda fields: compaction.compacted(fields, summary, plan.has_instructions))
         await slim.write(text[:start], compacted)
         conversation_at = compacted.size

@@ -82,8 +82,13 @@ class Body:
         await self._spool.give_way()
 
     async def fill(self, data: bytes) -> None:
-        """Take a whole body at once."""
+        """Add to the body, which goes to disk once it is large."""
         if self.append(data):
+            await self.flush()
+
+    async def finish(self) -> None:
+        """A body that has begun to go to disk can be read only once all of it is there."""
+        if self.file:
             await self.flush()
 
     async def fetch(self, start: int, end: int) -> bytes:
@@ -111,11 +116,22 @@ class Body:
             start, step = start + step, min(step * 4, BLOCK_BYTES)
         return -1
 
+    def spliced(self, splices: Sequence[Splice]) -> bytes:
+        """Blocks if the body is on disk."""
+        parts, position = [], 0
+        for start, end, data in sorted(splices):
+            parts += [self.read(position, start), data]
+            position = end
+        return b"".join([*parts, self.read(position, self.size)])
+
+    def spliced_size(self, splices: Sequence[Splice]) -> int:
+        return self.size + sum(len(data) - (end - start) for start, end, data in splices)
+
     def payload(self, splices: Sequence[Splice]) -> tuple[bytes | AsyncIterator[bytes], int]:
         """What to send, and its length."""
         if self.file is not None:
-            return self._stream(splices), self.size + sum(len(data) - (end - start) for start, end, data in splices)
-        edited = apply_splices(bytes(self._buffer), splices) if splices else bytes(self._buffer)
+            return self._stream(splices), self.spliced_size(splices)
+        edited = self.spliced(splices) if splices else bytes(self._buffer)
         return edited, len(edited)
 
     async def _stream(self, splices: Sequence[Splice]) -> AsyncIterator[bytes]:

@@ -1,184 +1,292 @@
-"""A request for a model, as the client made it. `outgoing` says what a worker gets."""
+"""A call's whole life: who asks for which model, its bodies, each lease and try, and its count at the end.
+
+Every port does the same:
+
+    with calls.begin(route, caller) as call:
+        await call.find(name)
+        async with call.open(request) as answer:
+            ...
+
+A call may open several requests in turn, as when a dialect counts tokens first. It is still counted once.
+"""
 
 import asyncio
-import dataclasses
-import math
-import re
-from collections.abc import Sequence
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import unquote
+from types import TracebackType
+from typing import Protocol, TypeVar
 
-from aiohttp import web
-from multidict import CIMultiDictProxy
-
-from router.calls.body import BLOCK_BYTES, Body
-from router.calls.caller import Caller, priority_of_tier
-from router.calls.fields import Fields
-from router.calls.form_fields import MultipartFields, UrlEncodedFields
-from router.calls.json_fields import not_an_object, read_json
-from router.calls.receive import receive
-from router.errors import ApiError
+from router.calls.body import Body, Spool
+from router.calls.caller import Caller
+from router.config import Model
+from router.errors import CLIENT_LEFT, ApiError
+from router.journal import Happening, What
 from router.models.names import Target
-from router.models.registry import Registry
+from router.pool.endpoint import NotConnected
 from router.pool.lease import Lease
-from router.units import parse_duration
+from router.pool.pool import Pool
+from router.units import format_duration
 
-UPSTREAM_PREFIX = "/upstream/"
-# A built-in worker serves each of these under the other path.
-BUILTIN_PATHS = {"/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank"}
-_PARENT_SEGMENT = re.compile(r"[/\\]\.\.(?:[/\\;]|$)")
-_LONGEST_DURATION = 100
+log = logging.getLogger(__name__)
 
+Reached = TypeVar("Reached", covariant=True)
 
-@dataclass(slots=True)
-class CallOutcome:
-    """What became of one client's request, filled in as it goes, for the metrics and the log."""
-
-    route: str
-    began_at: float
-    key_name: str = ""
-    model: str | None = None
-    status: int = 200
-    lease: Lease | None = None
-    first_byte_at: float | None = None
+SOCKET_OPENED = 101
+MOST_WORKERS_TRIED = 3
+# A full listen queue refuses a connection just as a dead server does, so one refusal proves nothing.
+RECONNECT_PAUSES_SECONDS = (0.02, 0.1, 0.4)
+# One worker may go on handing a request back for a moment after its drain has been called off.
+HANDED_BACK_PAUSES_SECONDS = (0.05, 0.05, 0.1, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)
 
 
-@dataclass(slots=True)
-class Call:
-    name: str  # of the model or an alias, as the client sent it
-    target: Target  # what the name means now; a reload may change it
-    caller: Caller
-    outcome: CallOutcome
-    method: str
-    raw_path: str
-    raw_query: str
-    headers: CIMultiDictProxy[str]
-    body: Body
-    fields: Fields | None = None  # of the body, if it has any
-    is_socket: bool = False
-    is_opaque: bool = False  # under /upstream/, where nothing is decoded or edited
+class Sendable(Protocol[Reached]):
+    """What a call can open: an HTTP request, a WebSocket or a `Load`."""
 
-    def __post_init__(self) -> None:
-        self.outcome.model = self.target.model.name
+    @property
+    def route(self) -> str | None:
+        """What the model must serve."""
 
     @property
     def label(self) -> str:
-        """How status and errors speak of it."""
-        label = f"{self.method} {self.raw_path[:100]}"
-        return f"a WebSocket ({label})" if self.is_socket else label
+        """How the status and errors speak of it."""
 
     @property
-    def builtin_path(self) -> str:
-        path = unquote(self.raw_path) if "%" in self.raw_path else self.raw_path
-        return BUILTIN_PATHS.get(path, path)
+    def uncapped(self) -> bool:
+        """Whether it takes none of the worker's `max_concurrency`."""
+
+    def check(self, call: "Call") -> None:
+        """Refuse now what the worker would refuse only after a load, and perhaps an eviction."""
+
+    async def send(self, call: "Call", lease: Lease, held: AsyncExitStack) -> Reached:
+        """Raises NotConnected or HandedBack if the worker has not begun it. `held` is closed before the lease ends."""
 
 
-async def read_call(
-    request: web.BaseRequest,
-    registry: Registry,
-    caller: Caller,
-    outcome: CallOutcome,
-    body: Body,
-    name_fields: Sequence[str],
-) -> Call:
-    fields: Fields | None = None
-    if request.body_exists:
-        is_json = await receive(request, body, registry.config.settings, opaque=False)
-        fields = await read_json(body) if is_json else await read_form(body, request.headers.get("Content-Type", ""))
-    return await make_call(request, registry, caller, outcome, body, fields, name_fields)
+@dataclass(frozen=True)
+class Load:
+    """Sends nothing, so opening it only holds the model."""
+
+    label: str
+    route: str | None = None
+    uncapped: bool = True
+
+    def check(self, call: "Call") -> None:
+        pass
+
+    async def send(self, call: "Call", lease: Lease, held: AsyncExitStack) -> Lease:
+        return lease
 
 
-async def make_call(
-    request: web.BaseRequest,
-    registry: Registry,
-    caller: Caller,
-    outcome: CallOutcome,
-    body: Body,
-    fields: Fields | None,
-    name_fields: Sequence[str] = ("model",),
-) -> Call:
-    path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
-    query = query_fields(raw_query)
-    values = (query.values if query else {}) | (fields.values if fields else {})
-    name = next((values[field] for field in name_fields if field in values), None)
-    if name is None:
-        name = registry.names.default_for(BUILTIN_PATHS.get(request.path, request.path))
-    if not isinstance(name, str):
-        raise _no_model(request, name, unread=fields is None and body.size > 0)
-    target = await caller.find(registry, name)
-    _check_path(request.path)
-    if "service_tier" in values and (priority := priority_of_tier(values["service_tier"])):
-        caller = dataclasses.replace(caller, priority=priority)
-    if "keep_alive" in values:
-        seconds = keep_alive_seconds(values["keep_alive"])
-        caller = dataclasses.replace(caller, keep_alive_seconds=seconds if caller.is_admin else None)
-    method, headers = request.method, request.headers
-    return Call(name, target, caller, outcome, method, path, raw_query, headers, body, fields, wants_socket(request))
+class HandedBack(Exception):
+    """The worker has no memory for the request, and wants it queued again."""
 
 
-async def read_upstream_call(
-    request: web.BaseRequest, registry: Registry, caller: Caller, outcome: CallOutcome, body: Body
-) -> Call:
-    """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
-    path, _, raw_query = request.rel_url.raw_path_qs.partition("?")
-    segments = path.removeprefix(UPSTREAM_PREFIX).split("/")
-    prefixes = ((count, unquote("/".join(segments[:count]))) for count in range(min(len(segments), 32), 0, -1))
-    names = registry.names
-    known = (each for each in prefixes if names.knows(each[1]) and caller.sees(names.resolve(each[1]).model))
-    count, name = next(known, (1, unquote(segments[0])))
-    rest = "/" + "/".join(segments[count:])
-    target = await caller.find(registry, name)
-    call = Call(name, target, caller, outcome, request.method, rest, raw_query, request.headers, body)
-    call.is_socket, call.is_opaque = wants_socket(request), True
-    _check_path(unquote(rest))
-    await receive(request, body, registry.config.settings, opaque=True)
-    return call
+class _Moved(ApiError):
+    """A reload has changed what the call's name means."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(404, "model_not_found", f"{name!r} is no longer in the registry.")
 
 
-def wants_socket(request: web.BaseRequest) -> bool:
-    return request.headers.get("Upgrade", "").lower() == "websocket"
+class _Unreached(ApiError):
+    """No connection was made, so the worker provably never saw the request."""
+
+    def __init__(self, lease: Lease, error: Exception) -> None:
+        super().__init__(502, "worker_unreachable", f"{lease.model.name!r} can't be reached: {error}")
 
 
-async def read_form(body: Body, content_type: str) -> Fields | None:
-    media_type = content_type.partition(";")[0].strip().lower()
-    if media_type.startswith("multipart/"):
-        if body.file:
-            return await asyncio.to_thread(MultipartFields, body, content_type)
-        return MultipartFields(body, content_type)
-    # curl gives that type to any upload, so a large one isn't taken for a form.
-    if media_type == "application/x-www-form-urlencoded" and body.size <= BLOCK_BYTES:
-        form = UrlEncodedFields(body.read(0, body.size))
-        return form if form.spans() else None
-    if media_type == "application/json" and body.size:
-        raise not_an_object()
-    return None
+class Calls:
+    """What all calls share."""
+
+    def __init__(self, pool: Pool, count: Callable[["Call"], None]) -> None:
+        self.pool, self.count = pool, count
+        self.spool = Spool()
+        self.running = 0  # between their first byte and their answer's last, sockets aside
+        self.waiting: dict[Lease, Call] = {}
+        pool.journal.listeners.append(self._follow_reload)
+
+    def begin(self, route: str, caller: Caller, *, is_socket: bool = False) -> "Call":
+        """Enter it to have it counted. One that only loads a model for the router's own ends needn't be."""
+        return Call(self, route, caller, is_socket)
+
+    def _follow_reload(self, happening: Happening) -> None:
+        """A call whose name has moved leaves its queue at once, rather than wait for the wrong model."""
+        if happening.type is What.RELOADED:
+            for lease, call in list(self.waiting.items()):
+                if call.has_moved(lease):
+                    lease.end(_Moved(call.name))
 
 
-def keep_alive_seconds(value: Any) -> float:
-    text = f"{value:f}" if isinstance(value, float) else str(value).strip()
-    try:
-        # The parser's time grows with the square of the length.
-        seconds = parse_duration(text.removeprefix("-") if len(text) <= _LONGEST_DURATION else "")
-    except ValueError as error:
-        message = '`keep_alive` must be seconds or a duration like "5m". 0 unloads at once, and a negative one never.'
-        raise ApiError(400, "invalid_keep_alive", message) from error
-    return math.inf if text.startswith("-") and seconds else seconds
+class Call:
+    target: Target  # what the name means now; a reload may change it
+
+    def __init__(self, calls: Calls, route: str, caller: Caller, is_socket: bool) -> None:
+        self._calls, self._is_socket = calls, is_socket
+        self.pool, self.registry = calls.pool, calls.pool.registry
+        self.route, self.caller = route, caller
+        self.name = ""  # of the model or an alias, as the client sent it; empty until it has been found
+        self.status = 200
+        self.began_at = self.pool.clock.now()
+        self.first_byte_at: float | None = None
+        self.lease: Lease | None = None  # the latest
+        self._bodies: list[Body] = []
+
+    def __enter__(self) -> "Call":
+        self._calls.running += not self._is_socket
+        return self
+
+    def __exit__(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
+        if isinstance(error, ApiError):
+            self.status = error.status
+        elif isinstance(error, asyncio.CancelledError | ConnectionError):
+            self.status = self.status if self.status == SOCKET_OPENED else CLIENT_LEFT
+        elif error:
+            self.status = 500
+        if self._is_socket:
+            self.lease = None  # how long a socket stays open says nothing of speed
+        while self._bodies:
+            self._bodies.pop().close()
+        self._calls.running -= not self._is_socket
+        self._calls.count(self)
+        if log.isEnabledFor(logging.DEBUG):
+            by_key = f" by key {self.caller.key_name}" if self.caller.key_name else ""
+            log.debug("%r for %s%s: %s", self.route[:100], self.model_name, by_key, self.status)
+
+    @property
+    def model_name(self) -> str | None:
+        return self.target.model.name if self.name else None
+
+    def new_body(self) -> Body:
+        """It is freed when the call ends."""
+        self._bodies.append(body := Body(self._calls.spool, self.registry.config.settings.max_body_size))
+        return body
+
+    async def find(self, name: str) -> None:
+        """Make it a call for this model. Raises ApiError."""
+        self.target = await self.caller.find(self.registry, name)
+        self.name = name
+
+    @asynccontextmanager
+    async def open(self, request: Sendable[Reached]) -> AsyncIterator[Reached]:
+        """The one way to a worker. It holds a lease for the block, which a cut interrupts with an ApiError.
+
+        A request is queued again only if no worker has begun it.
+        """
+        tries, waited_seconds = None, 0.0
+        while True:
+            self._resolve()
+            request.check(self)
+            lease = self.lease = self.new_lease(request, waited_seconds)
+            self._calls.waiting[lease] = self
+            has_begun = False
+            try:
+                async with lease, AsyncExitStack() as held:
+                    del self._calls.waiting[lease]
+                    reached = await self._send(request, lease, held)
+                    has_begun = True
+                    yield reached
+                return
+            except HandedBack:
+                await (tries := tries or _Tries()).pause_after_hand_back(lease)
+            except ApiError as error:
+                if has_begun or not self._is_worth_another_try(lease, error, tries := tries or _Tries()):
+                    error.message = self.caller.censor(error.message, self.registry.names)
+                    error.server_timing = lease.server_timing()
+                    raise
+            finally:
+                self._calls.waiting.pop(lease, None)
+            waited_seconds = lease.now() - lease.arrived_at
+
+    async def load(self) -> Lease:
+        """Return once the model is ready. The lease has ended by then, and tells how long it took."""
+        async with self.open(Load(f"POST {self.route}")) as lease:
+            return lease
+
+    def new_lease(self, request: Sendable[object], waited_seconds: float = 0.0) -> Lease:
+        """Without `open`, this is for a socket that is connected already and has more to say."""
+        return Lease(
+            self.pool,
+            self.target.model,
+            request.route,
+            request.label,
+            self.caller.keep_alive_seconds,
+            uncapped=request.uncapped,
+            priority=self.caller.priority_for(self.target),
+            key=self.caller.key_id,
+            waited_seconds=waited_seconds,
+        )
+
+    def has_moved(self, lease: Lease) -> bool:
+        """Whether a reload has made it a lease of the wrong server."""
+        try:
+            model = self._present_target().model
+        except ApiError:
+            return True
+        return model is not lease.model and _server(model) != _server(lease.model)
+
+    def _present_target(self) -> Target:
+        names = self.registry.names
+        return self.target if names.targets.get(self.name) is self.target else self.caller.resolve(names, self.name)
+
+    def _resolve(self) -> None:
+        self.target = self._present_target()
+
+    async def _send(self, request: Sendable[Reached], lease: Lease, held: AsyncExitStack) -> Reached:
+        if self.has_moved(lease):
+            raise _Moved(self.name)
+        self._resolve()
+        try:
+            return await request.send(self, lease, held)
+        except NotConnected as error:
+            unreached = _Unreached(lease, error)
+            self.pool.report_unreachable(lease, unreached.message)
+            raise unreached from error
+
+    def _is_worth_another_try(self, lease: Lease, error: ApiError, tries: "_Tries") -> bool:
+        if isinstance(error, _Unreached):
+            return lease.worker is not None and tries.may_follow(lease)  # a `url` model has no worker to replace
+        return isinstance(error, _Moved) or (error.code == "model_not_found" and self.has_moved(lease))
 
 
-def query_fields(raw_query: str) -> UrlEncodedFields | None:
-    return UrlEncodedFields(raw_query.encode(errors="replace")) if raw_query else None
+class _Tries:
+    """The workers that didn't take a request. It may be the reason that they are replaced, so only a few get it."""
+
+    def __init__(self) -> None:
+        self._workers: set[int] = set()
+        self._pauses = iter(HANDED_BACK_PAUSES_SECONDS)
+        self._first_at: float | None = None
+
+    def may_follow(self, lease: Lease) -> bool:
+        assert lease.worker
+        self._workers.add(lease.worker.id)
+        return len(self._workers) < MOST_WORKERS_TRIED
+
+    async def pause_after_hand_back(self, lease: Lease) -> None:
+        """Raises ApiError if that was the last try."""
+        name, timeout = lease.model.name, lease.model.entry.queue_timeout
+        self._first_at = self._first_at or lease.now()
+        if lease.now() - self._first_at >= timeout:
+            message = f"Waited {format_duration(timeout)} (queue_timeout) for {name!r}: it is short of memory."
+            raise ApiError(503, "queue_timeout", message) from None
+        if not (self.may_follow(lease) and (pause := next(self._pauses, None))):
+            problem = f"{name!r} had no memory for this request, however often it was tried."
+            raise ApiError(503, "handed_back", f"{problem} Send less at once, or raise memory_budget.") from None
+        await asyncio.sleep(pause)
 
 
-def _check_path(decoded_path: str) -> None:
-    """A server that resolved `..` would let the client out of a `url` model's base path, with that model's key."""
-    if ".." in decoded_path and _PARENT_SEGMENT.search(decoded_path):
-        raise ApiError(400, "invalid_path", "A path may not have a `..` segment.")
+async def connect(lease: Lease, attempt: Callable[[], Awaitable[Reached]]) -> Reached:
+    """Try a worker's address a few times, for as long as the worker lives. Raises NotConnected."""
+    for pause in RECONNECT_PAUSES_SECONDS if lease.worker else ():
+        try:
+            return await attempt()
+        except NotConnected:
+            await asyncio.sleep(pause)
+            if lease.worker and lease.worker.ended.is_set():
+                raise
+    return await attempt()
 
 
-def _no_model(request: web.BaseRequest, name: Any, unread: bool) -> ApiError:
-    if name is not None:
-        return ApiError(400, "invalid_model", "`model` must be a string.")
-    problem = "Its body is neither a JSON object in UTF-8 nor a form. " if unread else ""
-    advice = "Send `model` in the JSON, the form or the query, or set default_models in the registry."
-    return ApiError(400, "missing_model", f"{request.method} {request.path[:100]} names no model. {problem}{advice}")
+def _server(model: Model) -> tuple[object, ...]:
+    """Any other change to an entry leaves a waiter in the right queue, and it gets the new worker."""
+    return model.name, model.entry.url, model.builtin, model.listed

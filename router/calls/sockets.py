@@ -2,19 +2,26 @@
 
 import asyncio
 import contextlib
+import json
 import logging
+import uuid
+from collections import deque
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from router import tasks
-from router.calls.body import apply_splices
-from router.calls.call import Call
-from router.calls.exchange import worker_failed
-from router.calls.outgoing import prepare
-from router.calls.switchboard import Switchboard
-from router.errors import ApiError
+from router.calls.answer import worker_failed
+from router.calls.body import BLOCK_BYTES
+from router.calls.call import SOCKET_OPENED, Call, connect
+from router.calls.json_body import PIECE_BYTES, read_json
+from router.calls.reading import direct, read_request, request_of
+from router.calls.request import Request
+from router.errors import CLIENT_LEFT, ApiError
 from router.pool.endpoint import BROKEN
 from router.pool.lease import Lease
 from router.pool.worker import Worker
@@ -29,7 +36,14 @@ OPENING_SECONDS = 2.0
 QUIET_AFTER_ANSWER_SECONDS = 2.0
 QUIET_WHILE_BUSY_SECONDS = 30.0
 CLOSE_TIMEOUT_SECONDS = 2.0
+FIRST_MESSAGE_SECONDS = 30.0
+MOST_EARLY_MESSAGES = 10_000
 _UNSENDABLE_CODES = (1005, 1006, 1015)
+_NAMED_IN_FIRST_MESSAGE = "/v1/audio/transcriptions/realtime"
+# Where the update of a transcription session names its model: in OpenAI's present form, and in its beta's.
+_SESSION_MODELS = (("audio", "input", "transcription"), ("input_audio_transcription",), ())
+_BETA = "openai-beta.realtime-v1"
+_OPENAI_MODELS = ("whisper-1", "gpt-")
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -41,100 +55,224 @@ def offered_protocols(request: web.BaseRequest) -> list[str]:
     return [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
 
 
-def protocols_without_key(request: web.BaseRequest) -> list[str]:
+def _protocols_without_key(request: web.BaseRequest) -> list[str]:
     return [name for name in offered_protocols(request) if not name.startswith(KEY_PROTOCOL)]
 
 
-async def close(socket: Socket, code: int, reason: str = "") -> None:
+async def _close(socket: Socket, code: int, reason: str = "") -> None:
     message = reason.encode(errors="replace")[:120].decode(errors="ignore").encode()
     with contextlib.suppress(OSError):
         async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS):
             await socket.close(code=code, message=message)
 
 
-async def close_with_error(client: web.WebSocketResponse, error: ApiError) -> None:
+async def _close_with_error(client: web.WebSocketResponse, error: ApiError) -> None:
     with contextlib.suppress(OSError):
         async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS):
             await client.send_json({"type": "error", **error.body()})
     code = WSCloseCode.INTERNAL_ERROR if error.status >= 500 else WSCloseCode.POLICY_VIOLATION
-    await close(client, WSCloseCode.TRY_AGAIN_LATER if error.status in (429, 503) else code, error.message)
+    await _close(client, WSCloseCode.TRY_AGAIN_LATER if error.status in (429, 503) else code, error.message)
+
+
+async def _send(socket: Socket, data: str | bytes) -> None:
+    with contextlib.suppress(OSError):  # the pump that reads from it reports how it closed
+        await (socket.send_str(data) if isinstance(data, str) else socket.send_bytes(data))
+
+
+async def _first_message(client: web.WebSocketResponse) -> str | bytes | None:
+    """None if the client is silent."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(FIRST_MESSAGE_SECONDS):
+            message = await client.receive()
+        if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
+            raise ApiError(CLIENT_LEFT, "client_closed", "The client closed the socket before it named a model.")
+        data: str | bytes = message.data
+        return data
+    return None
+
+
+def _event(message: str | bytes | None) -> dict[str, Any]:
+    """Empty unless the message is a small JSON object."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(message, str) and len(message) <= PIECE_BYTES and isinstance(event := json.loads(message), dict):
+            return event
+    return {}
+
+
+class _SessionUpdate:
+    """A `session.update` that names a model."""
+
+    def __init__(self, event: dict[str, Any], holder: dict[str, Any]) -> None:
+        self._event, self._holder = event, holder
+        self.name: str = holder["model"]
+
+    @classmethod
+    def of(cls, message: str | bytes | None) -> "_SessionUpdate | None":
+        event = _event(message)
+        for path in _SESSION_MODELS:
+            holder = event.get("session")
+            for key in path:
+                holder = holder.get(key) if isinstance(holder, dict) else None
+            if isinstance(holder, dict) and holder.get("model") and isinstance(holder["model"], str):
+                return cls(event, holder)
+        return None
+
+    def text(self, name: str) -> str:
+        self._holder["model"] = name
+        return json.dumps(self._event)
 
 
 class SocketRelay:
-    _call: Call
+    """A client's socket and a worker's. It is what its call opens, and then takes a lease whenever it is busy."""
 
-    def __init__(self, request: web.BaseRequest, switchboard: Switchboard) -> None:
-        self._request, self._switchboard, self._pool = request, switchboard, switchboard.pool
-        self.client: web.WebSocketResponse | None = None
+    uncapped = True
+    _request: Request
+
+    def __init__(self, http: web.BaseRequest, call: Call) -> None:
+        self._http, self._call, self._pool = http, call, call.pool
+        self._client: web.WebSocketResponse | None = None
         self._worker: Worker | None = None
         self._upstream: aiohttp.ClientWebSocketResponse | None = None
-        self._pumps: list[asyncio.Task[None]] = []
+        self._pumps: list[asyncio.Task[None]] = []  # the client's, and then the worker's
+        self._early: deque[str | bytes] = deque()  # what the client has sent before there was a worker
+        self._early_bytes = 0
+        self._connected = asyncio.Event()
+        self._first_update: _SessionUpdate | None = None
+        self._has_greeted = False
         self._client_close: tuple[int, str] = (WSCloseCode.GOING_AWAY, "")
         self._worker_close: tuple[int, str] | None = None
         self._changed = asyncio.Event()
         self._told_busy = False
         self._quiet_at = 0.0
 
-    async def accept(self, protocols: Sequence[str]) -> web.WebSocketResponse:
-        # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
-        client = web.WebSocketResponse(
-            protocols=protocols, max_msg_size=_REFUSED_BYTES, compress=False, autoclose=False
-        )
-        await client.prepare(self._request)
-        self.client = client
-        return client
+    @property
+    def route(self) -> str | None:
+        return self._request.route
 
-    async def run(self, call: Call) -> None:
-        """A socket that has been accepted already named its model in a first message, which is the call's body."""
-        self._call = call
+    @property
+    def label(self) -> str:
+        return f"a WebSocket ({self._request.label})"
+
+    def check(self, call: Call) -> None:
+        self._request.check(call)
+
+    async def run(self) -> web.WebSocketResponse:
+        """An error is raised if it comes before the handshake, and is otherwise sent."""
+        if not web.WebSocketResponse().can_prepare(self._http):
+            raise ApiError(400, "invalid_handshake", "This is not a valid WebSocket handshake.")
+        call = self._call
         self._pool.on_change.add(self._changed.set)
         try:
-            async with self._switchboard.reach(call, self._open) as lease:
+            await self._find_model()
+            call.status = SOCKET_OPENED
+            async with call.open(self) as lease:
                 await self._until_quiet(lease)
             while await self._until_busy():
-                async with self._switchboard.lease(call) as lease:
+                async with call.new_lease(self) as lease:
                     await self._until_quiet(lease)
             await self._finish(lease)
+        except ApiError as error:
+            if self._client is None:
+                raise
+            call.status, error.message = error.status, call.caller.censor(error.message, call.registry.names)
+            await _close_with_error(self._client, error)
         finally:
             self._pool.on_change.discard(self._changed.set)
             for pump in self._pumps:
                 pump.cancel()
             if self._upstream:
                 # A client that hangs up cancels this task, at any moment. The worker's end must be closed all the same.
-                await asyncio.shield(tasks.spawn(close(self._upstream, *self._client_close)))
+                await asyncio.shield(tasks.spawn(_close(self._upstream, *self._client_close)))
+        assert self._client is not None
+        return self._client
 
-    async def _open(self, call: Call, lease: Lease) -> Lease:
-        self._worker, model, outgoing = lease.worker, call.target.model, prepare(call, lease.priority)
-        protocols = protocols_without_key(self._request)
+    async def _find_model(self) -> None:
+        http, query = self._http, self._http.query
+        is_session = http.path == "/v1/realtime" and query.get("intent") == "transcription" and not query.get("model")
+        if not (is_session or http.path == _NAMED_IN_FIRST_MESSAGE):
+            self._request = await read_request(http, self._call)
+            return
+        client = await self._accept(_protocols_without_key(http)[:1])
+        await (self._read_session(client) if is_session else self._read_settings(client))
+        self._start_pump(client)  # now, so that its pings are answered while the model loads
+
+    async def _read_settings(self, client: web.WebSocketResponse) -> None:
+        """The first message is the request's body."""
+        text = await _first_message(client)
+        if not (isinstance(text, str) and len(text) <= BLOCK_BYTES and text.lstrip().startswith("{")):
+            raise ApiError(400, "missing_model", 'The first message must be a JSON object, like {"model": "whisper"}.')
+        body = self._call.new_body()
+        body.append(text.encode())
+        self._request = request_of(self._http, body, await read_json(body))
+        await direct(self._call, self._request)
+
+    async def _read_session(self, client: web.WebSocketResponse) -> None:
+        """Clients wait to be greeted before they name the model, so the router greets them in the worker's place."""
+        session = {"id": f"sess_{uuid.uuid4().hex[:20]}", "object": "realtime.session", "type": "transcription"}
+        is_beta = "realtime=v1" in self._http.headers.get("OpenAI-Beta", "") or _BETA in offered_protocols(self._http)
+        kind = "transcription_session.created" if is_beta else "session.created"
+        await client.send_json({"event_id": f"event_{uuid.uuid4().hex[:20]}", "type": kind, "session": session})
+        self._has_greeted = True
+        self._request = request = request_of(self._http, self._call.new_body(), None)
+        first = await _first_message(client)
+        self._first_update = update = _SessionUpdate.of(first)
+        if update is None and first is not None:
+            self._early.append(first)
         try:
-            self._upstream = upstream = await lease.endpoint.open_socket(
-                outgoing.raw_path, outgoing.headers, () if model.builtin else protocols, _REFUSED_BYTES
-            )
-            if self.client is not None:
-                await upstream.send_str(apply_splices(call.body.read(0, call.body.size), outgoing.splices).decode())
+            await direct(self._call, request, name=update.name if update else None)
+        except ApiError as error:
+            # Clients send OpenAI's names out of habit.
+            is_habit = error.status == 404 and update and update.name.startswith(_OPENAI_MODELS)
+            if not (is_habit and self._call.registry.names.default_for(request.path)):
+                raise
+            await direct(self._call, request)
+
+    async def _accept(self, protocols: Sequence[str]) -> web.WebSocketResponse:
+        # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
+        client = web.WebSocketResponse(
+            protocols=protocols, max_msg_size=_REFUSED_BYTES, compress=False, autoclose=False
+        )
+        await client.prepare(self._http)
+        self._client = client
+        return client
+
+    async def send(self, call: Call, lease: Lease, held: AsyncExitStack) -> Lease:
+        self._worker, model, request = lease.worker, call.target.model, self._request
+        async with AsyncExitStack() as slot:
+            await request.take_slot(call, lease, slot)
+        protocols, (raw_path, splices) = _protocols_without_key(self._http), request.edited(call, {}, ())
+        headers = request.headers_for(call, lease)
+        offered = [name for name in protocols if name == _BETA or not model.builtin]
+        try:
+            attempt = partial(lease.endpoint.open_socket, raw_path, headers, offered, _REFUSED_BYTES)
+            self._upstream = upstream = await connect(lease, attempt)
         except aiohttp.WSServerHandshakeError as error:
             message = f"{model.name!r} refused a WebSocket on this route, with status {error.status}."
             raise ApiError(error.status if error.status >= 400 else 502, "socket_refused", message) from error
         except BROKEN as error:
             raise await worker_failed(call, lease, error) from error
-        client = self.client
-        if client is None:
-            client = await self.accept(protocols[:1] if model.builtin else list(filter(None, [upstream.protocol])))
+        if self._client is None:
+            chosen = protocols[:1] if model.builtin else list(filter(None, [upstream.protocol]))
+            self._start_pump(await self._accept(chosen))
+        elif self._first_update:
+            self._early.appendleft(self._first_update.text(model.entry.upstream_model or call.name))
+        elif request.fields:
+            self._early.appendleft(request.body.spliced(splices).decode())
         self._quiet_at = lease.now() + OPENING_SECONDS
-        self._pumps = [asyncio.create_task(self._pump(*ends)) for ends in ((client, upstream), (upstream, client))]
-        for pump in self._pumps:
-            pump.add_done_callback(lambda _: self._changed.set())
+        self._start_pump(upstream)
+        while self._early:
+            await _send(upstream, self._early.popleft())
+        self._connected.set()
         return lease
 
-    async def _pump(self, source: Socket, sink: Socket) -> None:
+    def _start_pump(self, source: Socket) -> None:
+        self._pumps.append(pump := asyncio.create_task(self._pump(source)))
+        pump.add_done_callback(lambda _: self._changed.set())
+
+    async def _pump(self, source: Socket) -> None:
         from_worker = source is self._upstream
         while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
-            data = message.data
-            is_signal = from_worker and self._call.target.model.builtin and data in (SOCKET_BUSY, SOCKET_IDLE)
-            self._note_activity(from_worker, data if is_signal else None)
-            if not is_signal:
-                with contextlib.suppress(OSError):  # the other pump reports how that end closed
-                    await (sink.send_str(data) if isinstance(data, str) else sink.send_bytes(data))
+            await (self._to_client if from_worker else self._to_worker)(message.data)
         if message.type is WSMsgType.CLOSE and message.data not in _UNSENDABLE_CODES:
             code_and_reason = message.data or WSCloseCode.OK, message.extra or ""
             if from_worker:
@@ -142,7 +280,28 @@ class SocketRelay:
             else:
                 self._client_close = code_and_reason
 
-    def _note_activity(self, from_worker: bool, signal: str | None) -> None:
+    async def _to_worker(self, data: str | bytes) -> None:
+        if not self._connected.is_set():
+            self._early_bytes += len(data)
+            if self._early_bytes <= LARGEST_MESSAGE_BYTES and len(self._early) < MOST_EARLY_MESSAGES:
+                self._early.append(data)
+                return
+            await self._connected.wait()
+        assert self._upstream
+        self._note_activity(False, None)
+        await _send(self._upstream, data)
+
+    async def _to_client(self, data: str | bytes) -> None:
+        assert self._client is not None
+        is_signal = self._call.target.model.builtin and data in (SOCKET_BUSY, SOCKET_IDLE)
+        self._note_activity(True, data if is_signal else None)
+        if is_signal:
+            return
+        has_greeted, self._has_greeted = self._has_greeted, False
+        if not (has_greeted and str(_event(data).get("type")).endswith("session.created")):
+            await _send(self._client, data)
+
+    def _note_activity(self, from_worker: bool, signal: str | bytes | None) -> None:
         now, was = self._pool.clock.now(), self._quiet_at
         if not self._call.target.model.builtin:
             self._quiet_at = now + (QUIET_AFTER_ANSWER_SECONDS if from_worker else QUIET_WHILE_BUSY_SECONDS)
@@ -182,14 +341,14 @@ class SocketRelay:
         return False
 
     async def _finish(self, lease: Lease) -> None:
-        assert self.client is not None and self._upstream
+        assert self._client is not None and self._upstream
         from_client, _ = self._pumps
         if from_client.done():
-            await close(self._upstream, *self._client_close)  # first, as closing the client's end cancels this task
-            await close(self.client, *self._client_close)
+            await _close(self._upstream, *self._client_close)  # first, as closing the client's end cancels this task
+            await _close(self._client, *self._client_close)
         elif self._must_go and not (self._worker and self._worker.death):
-            await close(self.client, WSCloseCode.TRY_AGAIN_LATER, "The model is being unloaded. Connect again.")
+            await _close(self._client, WSCloseCode.TRY_AGAIN_LATER, "The model is being unloaded. Connect again.")
         elif self._worker_close:
-            await close(self.client, *self._worker_close)
+            await _close(self._client, *self._worker_close)
         else:
             raise await worker_failed(self._call, lease, ConnectionResetError("it sent no close frame"))

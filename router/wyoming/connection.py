@@ -73,23 +73,16 @@ class Connection:
         self._writer.transport.abort()
 
     async def _read(self) -> None:
-        events = session.Session()
+        events, is_hearing = session.Session(), False
         while True:
-            for step in events.receive(await self._next_event()):
+            event = await self._next_event()  # also while an utterance is being heard, to notice if the client leaves
+            if is_hearing:
+                await self._steps.join()  # no further audio is taken in meanwhile, so one utterance is held at most
+            steps = events.receive(event)
+            for step in steps:
                 await self._steps.put(step)
-                if isinstance(step, session.Hear):
-                    await self._until_heard()
+            is_hearing = any(isinstance(step, session.Hear) for step in steps)
             await asyncio.sleep(0)  # a flood of small events must not hold up the router's streams
-
-    async def _until_heard(self) -> None:
-        """No further audio is taken in meanwhile, so a connection holds one utterance at most."""
-        heard = asyncio.ensure_future(self._steps.join())
-        try:
-            while not (await asyncio.wait([heard], timeout=0.1))[0]:
-                if self._reader.at_eof() or self._reader.exception():
-                    raise EOFError
-        finally:
-            heard.cancel()
 
     async def _next_event(self) -> Event:
         try:

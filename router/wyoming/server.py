@@ -29,7 +29,7 @@ async def serving(service: Service, listeners: list[socket.socket]) -> AsyncIter
         if len(connections) >= MOST_CONNECTIONS + MOST_BEING_REFUSED:
             writer.transport.abort()
             return
-        connection = Connection(reader, writer, Speech(service))
+        connection = Connection(reader, writer, Speech(service.calls))
         if len(connections) >= MOST_CONNECTIONS:
             connection.end(f"{MOST_CONNECTIONS} clients are connected already. Try again shortly.", "too_many_clients")
         connections[connection] = tasks.spawn(connection.serve())

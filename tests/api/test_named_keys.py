@@ -4,15 +4,12 @@ import json
 
 import httpx
 import pytest
-from multidict import CIMultiDict, CIMultiDictProxy
 
 from router.calls.caller import Caller
-from router.calls.headers import to_worker
 from router.config import Sources, load
 from router.models.names import Names
 from tests.calls.support import error_of, shared_router
 from tests.support.router import CHAT, wait_for
-from workers.contract.protocol import PRIORITY_HEADER
 
 KIDS, NARROW, PLAIN, HELPER, JOBS = (
     {"Authorization": f"Bearer secret-{name}"} for name in ("kids", "narrow", "plain", "helper", "jobs")
@@ -198,13 +195,6 @@ def test_a_request_asks_with_service_tier_or_a_header(router, options, expected)
 
 def test_a_misspelt_priority_is_refused(router):
     assert error_of(ask(router, {"X-Priority": "urgent"}, "story")) == (400, "invalid_priority")
-
-
-def test_only_a_built_in_worker_is_told_the_priority_and_never_by_the_client(tmp_path):
-    (path := tmp_path / "registry.yaml").write_text("models: {own: {model: org/model}, other: {url: 'http://a'}}")
-    models, forged = load(Sources(path)).models, CIMultiDictProxy(CIMultiDict({PRIORITY_HEADER: "high"}))
-    assert to_worker(forged, models["own"], "own", "low").getall(PRIORITY_HEADER) == ["low"]
-    assert PRIORITY_HEADER not in to_worker(forged, models["other"], "other", "low")
 
 
 def test_the_queue_serves_a_higher_priority_first(router, threads):

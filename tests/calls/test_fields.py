@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from python_multipart import FormParser
 
-from router.calls import json_outline
+from router.calls import json_body
 from router.calls.body import BLOCK_BYTES, Body, Spool, apply_splices
-from router.calls.form_fields import MOST_PARTS, MultipartFields, UrlEncodedFields
-from router.calls.json_fields import read_json
+from router.calls.fields import MOST_PARTS, MultipartFields, UrlEncodedFields
+from router.calls.json_body import read_json
 from router.errors import ApiError
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -147,15 +147,15 @@ def test_an_object_read_in_pieces_has_the_outline_of_the_whole_or_is_refused_lik
         with pytest.raises(ValueError, match="byte"):
             in_pieces(raw, step)
     else:
-        assert in_pieces(raw, step) == json_outline.outline(raw)
+        assert in_pieces(raw, step) == json_body.outline(raw)
 
 
 def in_pieces(raw, step):
-    outliner = json_outline.Outliner()
+    scan = json_body.Scan()
     for start in range(0, len(raw), step):
-        outliner.feed(raw[start : start + step])
-    outliner.finish()
-    return outliner.spans
+        scan.feed(raw[start : start + step])
+    scan.finish()
+    return scan.spans
 
 
 @pytest.mark.parametrize("unit", ["é", "😀", '"', "\\", '\\"', ",", "}]", "\n", "\ud83d"], ids=ascii)
@@ -163,7 +163,7 @@ def in_pieces(raw, step):
 def test_a_long_string_may_be_cut_in_any_character_or_escape(unit, shift):
     text = json.dumps("x" * shift + unit * 40_000, ensure_ascii=shift % 2 == 0 or unit == "\ud83d")
     raw = f'{{"a": [{{"b": {text}}}], "c": {text}, "model": null}}'.encode()
-    assert in_pieces(raw, 33_001) == json_outline.outline(raw)
+    assert in_pieces(raw, 33_001) == json_body.outline(raw)
 
 
 def depth_of(value):
@@ -172,13 +172,13 @@ def depth_of(value):
 
 
 @settings(seeded, max_examples=100)
-@given(st.integers(json_outline.DEEPEST - 6, json_outline.DEEPEST + 2), VALUES, TEXT, st.randoms(use_true_random=True))
+@given(st.integers(json_body.DEEPEST - 6, json_body.DEEPEST + 2), VALUES, TEXT, st.randoms(use_true_random=True))
 def test_depth_counts_brackets_outside_strings_only(levels, value, noise, random):
     for _ in range(levels):
         value = random.choice([[noise, value, []], {noise: value}, [value, noise + "[["]])
     document = {"deep": value}
     raw = json.dumps(document).encode()
-    if depth_of(document) > json_outline.DEEPEST:
+    if depth_of(document) > json_body.DEEPEST:
         with pytest.raises(ApiError, match="levels deep"):
             fields_of(raw)
     else:

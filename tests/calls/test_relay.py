@@ -9,7 +9,7 @@ import zlib
 
 import pytest
 
-from router.calls.decoding import zstd
+from router.calls.reading import zstd
 from tests.calls.support import (
     SCRIPTED_ENTRY,
     dial,

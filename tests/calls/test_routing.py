@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from router.calls.call import keep_alive_seconds
+from router.calls.reading import keep_alive_seconds
 from router.errors import ApiError
 from router.pool.endpoint import Endpoint
 from tests.calls.support import error_of, exchange, head, headers_seen, shared_router, standin_server

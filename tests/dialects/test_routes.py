@@ -21,8 +21,8 @@ from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, Clients, event
 from tests.support.router import Router, wait_for
 
 IMPATIENT = f"""#!{sys.executable}
-import router.api.translate_answer, router.cli
-router.api.translate_answer.SILENCE_SECONDS = 0.2
+import router.api.client, router.cli
+router.api.client.SILENCE_SECONDS = 0.2
 router.cli.main()
 """
 GUEST, BOUNDED = {"Authorization": "Bearer guest"}, {"Authorization": "Bearer bounded"}

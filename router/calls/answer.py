@@ -1,18 +1,14 @@
-"""One HTTP exchange with a worker: the request sent, and its answer piece by piece."""
+"""A worker's answer over HTTP, piece by piece, and what to tell the client when it breaks."""
 
 import asyncio
 import contextlib
-from contextlib import AbstractAsyncContextManager
 
 import aiohttp
 
-from router.calls.call import Call
-from router.calls.outgoing import prepare
-from router.calls.switchboard import RECONNECT_PAUSES_SECONDS, QueueAgain, Switchboard
+from router.calls.call import RECONNECT_PAUSES_SECONDS, Call
 from router.errors import ApiError, without_output
 from router.pool.endpoint import BROKEN, NotConnected
 from router.pool.lease import Lease
-from workers.contract.protocol import HANDED_BACK_HEADER
 
 # How long to wait for a worker's exit, to be able to say why its connection broke.
 EXIT_WAIT_SECONDS = 0.5
@@ -23,10 +19,10 @@ class Answer:
     """Iterate over it for the body. The time between two pieces is the reader's, and is no stall of the worker."""
 
     def __init__(self, response: aiohttp.ClientResponse, lease: Lease, call: Call) -> None:
-        self._response, self._lease, self._call = response, lease, call
+        self._response, self.lease, self._call = response, lease, call
         self.status, self.reason, self.headers = response.status, response.reason, response.headers
-        self.last_piece = b""
-        call.outcome.status = response.status
+        self._last_piece = b""
+        call.status = response.status
         # A server may send its head at once and then think for long, so only a head with a length counts as progress.
         if response.content_length is not None:
             lease.progress()
@@ -39,18 +35,6 @@ class Answer:
     def is_all_read(self) -> bool:
         return self._response.content.at_eof()
 
-    @property
-    def server_timing(self) -> str:
-        return self._lease.server_timing()
-
-    @property
-    def queue_seconds(self) -> float:
-        return self._lease.queue_seconds
-
-    @property
-    def load_seconds(self) -> float:
-        return self._lease.load_seconds
-
     def __aiter__(self) -> "Answer":
         return self
 
@@ -59,12 +43,16 @@ class Answer:
             return piece
         raise StopAsyncIteration
 
-    async def read(self) -> bytes:
-        return b"".join([piece async for piece in self])
+    async def read(self, most_bytes: int) -> bytes:
+        """It stops at the first piece that takes it past the limit."""
+        data = bytearray()
+        while len(data) <= most_bytes and (piece := await self.next_piece()):
+            data += piece
+        return bytes(data)
 
     async def next_piece(self) -> bytes:
         """It is empty at the answer's end."""
-        lease = self._lease
+        lease = self.lease
         if lease.writing:
             lease.progress_at, lease.writing = lease.now(), False
         try:
@@ -75,8 +63,8 @@ class Answer:
             raise await worker_failed(self._call, lease, error) from error
         lease.progress()
         lease.writing = True
-        self.last_piece = piece or self.last_piece
-        self._call.outcome.first_byte_at = self._call.outcome.first_byte_at or lease.progress_at
+        self._last_piece = piece or self._last_piece
+        self._call.first_byte_at = self._call.first_byte_at or lease.progress_at
         return piece
 
     def close(self) -> None:
@@ -88,26 +76,7 @@ class Answer:
         if self.length is not None or "Transfer-Encoding" in self.headers:
             return True
         has_no_body = self.status in (204, 304) or self._response.method == "HEAD"
-        return has_no_body or self.last_piece.rstrip().endswith(b"data: [DONE]") or await _still_serves(self._lease)
-
-
-def exchange(switchboard: Switchboard, call: Call) -> AbstractAsyncContextManager[Answer]:
-    return switchboard.reach(call, _send, Answer.close)
-
-
-async def _send(call: Call, lease: Lease) -> Answer:
-    outgoing = prepare(call, lease.priority)
-    data, size = call.body.payload(outgoing.splices)
-    if size:
-        outgoing.headers["Content-Length"] = str(size)
-    try:
-        response = await lease.endpoint.send(call.method, outgoing.raw_path, outgoing.headers, data if size else None)
-    except BROKEN as error:
-        raise await worker_failed(call, lease, error) from error
-    if response.status == 503 and lease.worker and HANDED_BACK_HEADER in response.headers:
-        response.close()
-        raise QueueAgain
-    return Answer(response, lease, call)
+        return has_no_body or self._last_piece.rstrip().endswith(b"data: [DONE]") or await _still_serves(self.lease)
 
 
 async def _still_serves(lease: Lease) -> bool:
