@@ -10,7 +10,7 @@ import re
 from aiohttp import HttpVersion11, web
 from yarl import URL
 
-from router.api import following, guards, models, operator, translate
+from router.api import dialects, following, guards, models, operator
 from router.api.client import forward
 from router.api.service import Handler, Service
 from router.calls.reading import STORED_OBJECTS, UPSTREAM_PREFIX, check_size
@@ -36,7 +36,7 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     models.PREFIX: {"GET": models.get_model},
     "/v1/audio/models": {"GET": models.list_speech_models},
     "/v1/audio/voices": {"GET": models.list_speech_voices},
-    **translate.ROUTES,
+    **dialects.ROUTES,
     # Cohere's clients and llama-server's own have no /v1.
     **{path: {"POST": forward} for path in ("/rerank", "/v2/rerank", "/infill", "/completion", "/tokenize")},
 }

@@ -7,8 +7,8 @@ from aiohttp import web
 
 from router.api.metrics import Metrics
 from router.api.snapshots import Snapshots
-from router.api.translate_store import ResponseStore
 from router.calls.call import Calls
+from router.dialects.responses.store import ResponseStore
 from router.pool.pool import Pool
 from router.reloading import Reloader
 

@@ -1,6 +1,5 @@
-"""Building the chat request that every text dialect turns into."""
+"""The fields of the chat request that every text dialect turns into. `conversation` makes its messages."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +9,8 @@ CHAT_PATH = "/v1/chat/completions"
 NO_LIMIT = -1
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
-_NUMBERS = {
-    "temperature": (0, 2),
+NUMBER_RANGES = {
+    "temperature": (0, 100),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "typical_p": (0, 1),
@@ -36,6 +35,9 @@ _OTHERS: dict[str, type] = {
     **dict.fromkeys(("p_less", "ignore_eos", "diffusion_full_canvas"), bool),
     "diffusion_sampler": str,
 }
+COMMON_NAMES = frozenset(
+    (*NUMBER_RANGES, *_COUNTS, *_OTHERS, "max_tokens", "max_completion_tokens", "reasoning", "enable_thinking")
+)
 _ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
 _AS_READ = "Send the conversation as the model is to read it."
 _REFUSED = {
@@ -60,7 +62,6 @@ class Destination:
     name: str  # as the client gave it
     builtin: bool = True
     defaults: Json = field(default_factory=dict)
-    has_token_limit: bool = False  # its entry sets one for requests that give none
 
     def with_defaults(self, document: Json) -> JsonObject:
         return JsonObject(without_nulls(self.defaults) | without_nulls(document))
@@ -75,90 +76,10 @@ class AnswerPlan:
     path: str = CHAT_PATH
 
 
-class Conversation:
-    """Chat messages, in the client's order: moving a late system message up would spoil the prompt cache.
-
-    A message's texts stay a list of parts until `finish`, since joining them at each step would take quadratic time.
-    """
-
-    def __init__(self, earlier: Iterable[Json] = ()) -> None:
-        self._messages = list(earlier)
-        self._result_images: list[Json] = []
-
-    def say(self, role: str, parts: list[Json]) -> None:
-        if role == "assistant":
-            self.extend_reply("content", join_text(parts))
-            return
-        self._show_result_images()
-        if role != "user" or self._last_role() != "user":  # many templates refuse two user messages in a row
-            self._messages.append({"role": role})
-        _extend(self._messages[-1], "content", parts)
-
-    def extend_reply(self, name: str, text: str) -> None:
-        """Reasoning, text and calls that a dialect lists one after another are one chat message."""
-        reply = self._reply()
-        if text:
-            _extend(reply, name, [text_part(text)])
-
-    def call(self, call_id: str, name: str, arguments: str) -> None:
-        self._reply().setdefault("tool_calls", []).append(function_call(call_id, name, arguments))
-
-    def result(self, call_id: str, parts: list[Json], name: str | None = None) -> None:
-        message = {"role": "tool", "tool_call_id": call_id, "name": name, "content": join_text(parts)}
-        self._messages.append(without_nulls(message))
-        self._result_images += [part for part in parts if part["type"] != "text"]
-
-    def finish(self) -> list[Json]:
-        self._show_result_images()
-        for message in self._messages:
-            for name in ("content", "reasoning_content"):
-                parts = message.get(name)
-                if isinstance(parts, list) and all(part["type"] == "text" for part in parts):
-                    message[name] = join_text(parts)
-        return self._messages
-
-    def _last_role(self) -> str | None:
-        return self._messages[-1]["role"] if self._messages else None
-
-    def _reply(self) -> Json:
-        self._show_result_images()
-        if self._last_role() != "assistant":
-            self._messages.append({"role": "assistant", "content": ""})
-        return self._messages[-1]
-
-    def _show_result_images(self) -> None:
-        """Only a user's message can hold images, and none may come between the results of one reply's calls."""
-        if self._result_images:
-            self._messages.append({"role": "user", "content": self._result_images})
-            self._result_images = []
-
-
-def _extend(message: Json, name: str, parts: list[Json]) -> None:
-    if not isinstance(before := message.get(name), list):
-        message[name] = [text_part(before)] if before else []
-    message[name] += parts
-
-
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def join_text(parts: list[Json]) -> str:
-    return "\n".join(part["text"] for part in parts if part["type"] == "text")
-
-
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
     schema = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description, "parameters": schema, "strict": strict or None}
     return {"type": "function", "function": without_nulls(function)}
-
-
-def function_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def named_choice(name: str) -> Json:
@@ -172,8 +93,9 @@ def tool_fields(request: JsonObject, tools: list[Json], choice: str | Json, para
     return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel} if tools else {}
 
 
-def schema_format(schema: Json, name: str | None = None) -> Json:
-    return {"type": "json_schema", "json_schema": {"name": name or "answer", "schema": schema}}
+def schema_format(schema: Json, name: str | None = None, description: str | None = None) -> Json:
+    wanted = {"name": name or "answer", "description": description, "schema": schema}
+    return {"type": "json_schema", "json_schema": without_nulls(wanted)}
 
 
 def common_fields(request: JsonObject, destination: Destination) -> Json:
@@ -183,7 +105,7 @@ def common_fields(request: JsonObject, destination: Destination) -> Json:
         if request.fields.get(name) not in (None, 1):
             raise request.unsupported(name, "Use /v1/chat/completions, or send one request for each answer.")
     limit_name = "max_completion_tokens" if request.fields.get("max_tokens") is None else "max_tokens"
-    fields: Json = {name: request.number(name, *bounds) for name, bounds in _NUMBERS.items()}
+    fields: Json = {name: request.number(name, *bounds) for name, bounds in NUMBER_RANGES.items()}
     fields |= {name: request.integer(name, 0) for name in _COUNTS}
     fields |= {name: request.get(name, kind) for name, kind in _OTHERS.items()}
     fields |= {
@@ -232,8 +154,6 @@ def continued(messages: list[Json]) -> Json:
 def encode(destination: Destination, fields: Json, **last: Any) -> bytes:
     """The request's bytes, which end with the field in `last`."""
     fields = without_nulls(fields)
-    if destination.builtin and not destination.has_token_limit:
-        fields.setdefault("max_tokens", NO_LIMIT)  # an agent that sets no limit can't recover from a cut answer
     if not destination.builtin and isinstance(named := fields.get("tool_choice"), dict):  # llama-server ignores this
         only = [tool for tool in fields["tools"] if tool["function"]["name"] == named["function"]["name"]]
         fields |= {"tools": only, "tool_choice": "required", "parallel_tool_calls": False}

@@ -1,13 +1,12 @@
 """Reading a stream of chat completions: bytes in, however they are cut, and pieces of the answer out."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
 
-from router.dialects.documents import Json
+from router.dialects.documents import Json, load
 from router.errors import ApiError
 
 LARGEST_EVENT_BYTES = 16 * 2**20
@@ -35,8 +34,9 @@ class ToolCall:
     name: str
     arguments: str
 
-    def parsed(self) -> Any:
-        return json.loads(self.arguments)  # orjson would round an integer of over 64 bits
+    def as_written(self) -> orjson.Fragment:
+        """The arguments, to stand in an answer as an object. JSON has line breaks only between its values."""
+        return orjson.Fragment(self.arguments.replace("\n", " ").replace("\r", " "))
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +55,10 @@ class Ending:
 
 
 Piece = Text | Thought | ToolCall | Ending
+
+
+class Refusal(ApiError):
+    """A server answered with an error's status, for a cause other than the prompt's length."""
 
 
 class Overflow(ApiError):
@@ -123,14 +127,14 @@ class ChatReader:
     def _read(self, chunk: Json) -> Iterator[Piece]:
         if error := chunk.get("error"):  # clients repeat a request after a 500, which is in vain if it is at fault
             is_refusal = isinstance(error, dict) and error.get("type") == "invalid_request_error"
-            raise _error_in(chunk, 400 if is_refusal else 500)
+            raise _error_in(chunk, 400 if is_refusal else 500, ApiError)
         if usage := chunk.get("usage"):
             self._tokens = _token_counts(usage)
         for choice in (chunk.get("choices") or ())[:1]:
             delta = choice.get("delta") or {}
             if thought := delta.get("reasoning_content") or delta.get("reasoning"):
                 yield Thought(_string(thought))
-            text, logprobs = delta.get("content") or choice.get("text"), (choice.get("logprobs") or {}).get("content")
+            text, logprobs = delta.get("content") or choice.get("text"), _logprobs(choice.get("logprobs") or {})
             if text or logprobs:
                 yield Text(_string(text or ""), logprobs)
             for fragment in delta.get("tool_calls") or ():
@@ -154,12 +158,12 @@ def worker_error(status: int, body: bytes) -> ApiError:
     """A worker's refusal, which may be in OpenAI's shape, in another server's, or not JSON at all."""
     status = status if status >= 400 else 502
     try:
-        return _error_in(orjson.loads(body), status)
+        return _error_in(orjson.loads(body), status, Refusal)
     except (ValueError, AttributeError):
-        return ApiError(status, "worker_error", f"The model's server said: {body[:500].decode(errors='replace')}")
+        return Refusal(status, "worker_error", f"The model's server said: {body[:500].decode(errors='replace')}")
 
 
-def _error_in(document: Json, status: int) -> ApiError:
+def _error_in(document: Json, status: int, general: type[ApiError]) -> ApiError:
     error = document.get("error") or document.get("detail") or document
     details = error if isinstance(error, dict) else {}
     message, code = str(details.get("message") or error)[:2000], details.get("code")
@@ -167,7 +171,22 @@ def _error_in(document: Json, status: int) -> ApiError:
         return Overflow(message, details.get("prompt_tokens"), details.get("context_length"))
     if details.get("type") == _LLAMA_SERVER_OVERFLOW:
         return Overflow(message, details.get("n_prompt_tokens"), details.get("n_ctx"))
-    return ApiError(status, code if isinstance(code, str) else "worker_error", message)
+    return general(status, code if isinstance(code, str) else "worker_error", message)
+
+
+def _logprobs(given: Json) -> list[Json] | None:
+    """In chat's form, also where they came in that of /v1/completions."""
+    if "tokens" not in given:
+        return given.get("content")
+    likely = given.get("top_logprobs") or [None] * len(given["tokens"])
+    return [
+        {
+            "token": token,
+            "logprob": logprob,
+            "top_logprobs": [{"token": other, "logprob": value} for other, value in (others or {}).items()],
+        }
+        for token, logprob, others in zip(given["tokens"], given["token_logprobs"], likely, strict=True)
+    ]
 
 
 def _token_counts(usage: Json) -> TokenCounts:
@@ -187,7 +206,7 @@ def _string(value: Any) -> str:
 
 def _is_object(text: str) -> bool:
     try:
-        return isinstance(orjson.loads(text), dict)
+        return isinstance(load(text), dict)
     except ValueError:
         return False
 

@@ -21,7 +21,10 @@ class Stamp:
 
 
 class Writer(ABC):
-    """One answer. A stream is `begin`, then `add` for each piece, up to the ending or a `fail`."""
+    """One answer. A stream is `begin`, then `add` for each piece, up to the ending or a `fail`.
+
+    A stream may begin before the worker has answered. `sign_of_life` and `fail` are valid at any time after that.
+    """
 
     content_type = "text/event-stream"
     waited_ns = 0  # for room and for the model's load, once that is known

@@ -21,6 +21,8 @@ async def chat(request):
         await asyncio.sleep(0.01)
     if b"[overflow]" in body:
         return web.json_response({"error": OVERFLOW}, status=400)
+    if b"[blind]" in body and (b'"image_url"' in body or b'"file_data"' in body):
+        return web.json_response({"error": {"message": "image input is not supported"}}, status=500)
     if b"[whole]" in body:
         return web.json_response({"choices": [{"message": {"content": "Hello"}, "finish_reason": "stop"}]})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

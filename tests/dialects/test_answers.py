@@ -3,12 +3,14 @@
 import itertools
 import json
 import random
+from functools import partial
 
 import pytest
 from openai.types.responses import Response
 
 from router.dialects.chat_request import Destination
 from router.dialects.chat_stream import ChatReader, worker_error
+from router.dialects.documents import dump, load
 from router.dialects.messages import request as messages
 from router.dialects.messages.answer import MessagesWriter
 from router.dialects.ollama import embeddings
@@ -18,10 +20,20 @@ from router.dialects.responses import request as responses
 from router.dialects.responses.answer import ResponsesWriter
 from router.dialects.writer import Stamp
 from router.errors import ApiError
-from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, Said, events_in
+from tests.dialects.protocols import (
+    MESSAGES,
+    OLLAMA,
+    RESPONSES,
+    Said,
+    check_open_responses,
+    events_in,
+    nothing_stored,
+    user,
+)
 
+from_responses = partial(responses.translate, find_item=nothing_stored)
 HALVES = {
-    RESPONSES: (responses.translate, ResponsesWriter),
+    RESPONSES: (from_responses, ResponsesWriter),
     MESSAGES: (messages.translate, MessagesWriter),
     OLLAMA: (ollama.translate_chat, OllamaWriter),
 }
@@ -42,14 +54,22 @@ def stream_of(*chunks, ending="\n\n"):
     return "".join(f"data: {json.dumps(each, ensure_ascii=False)}{ending}" for each in chunks).encode()
 
 
-def translated(protocol, pieces, **fields):
-    """The stream's bytes, and the whole answer."""
+def writer_for(protocol, **fields):
     translate, make_writer = HALVES[protocol]
-    writer = make_writer(translate(protocol.body("hi", **fields), Destination("m"))[1], STAMP)
-    reader, events = ChatReader("id"), writer.begin()
-    for piece in itertools.chain(*map(reader.feed, pieces), reader.close()):
-        events += writer.add(piece)
-    return writer.encode(events), json.loads(json.dumps(writer.whole()))
+    return make_writer(translate(protocol.body("hi", **fields), Destination("m"))[1], STAMP)
+
+
+def written(writer, pieces):
+    reader = ChatReader("id")
+    return [
+        event for piece in itertools.chain(*map(reader.feed, pieces), reader.close()) for event in writer.add(piece)
+    ]
+
+
+def translated(protocol, pieces, read=json.loads, **fields):
+    """The stream's bytes, and the whole answer."""
+    writer = writer_for(protocol, **fields)
+    return writer.encode(writer.begin() + written(writer, pieces)), read(dump(writer.whole()))
 
 
 def random_answer(dice):
@@ -150,9 +170,97 @@ def test_each_dialect_says_why_the_answer_ended_and_counts_in_its_own_way():
     assert (line["done_reason"], line["prompt_eval_count"], line["eval_count"]) == ("length", 30, 7)
 
 
-def test_a_message_shows_thinking_only_when_it_was_asked_for():
+@pytest.mark.parametrize(("thinking", "kinds"), [(None, ["thinking", "text"]), ({"type": "disabled"}, ["text"])])
+def test_a_message_shows_thinking_unless_it_was_turned_off(thinking, kinds):
     stream = [stream_of(chunk(reasoning_content="hmm"), chunk(content="a"), chunk("stop"))]
-    assert translated(MESSAGES, stream, thinking=None)[1]["content"] == [{"type": "text", "text": "a"}]
+    events, whole = translated(MESSAGES, stream, thinking=thinking)
+    assert [block["type"] for block in whole["content"]] == kinds
+    signatures = [block["signature"] for block in whole["content"] if block["type"] == "thinking"]
+    deltas = [event.get("delta", {}) for event in events_in(events.decode())]
+    assert all(signatures) and signatures == [delta["signature"] for delta in deltas if "signature" in delta]
+
+
+# Blanks at the ends of a string, text that looks like a number or a marker, and numbers that a float would change.
+ARGUMENTS = (
+    '{"z":"    return x\\n\\t","version":"3.10","end":"</tool_call> \\"é\u2028\\\\","price":3.10,'
+    '"all":[1.0,1e999,-0,1E-7,123456789012345678901234567890,0.1000000000000000055511151231257827]}'
+)
+SENT_BACK = {
+    RESPONSES: lambda whole: {"input": [*user("hi"), *whole["output"]]},
+    MESSAGES: lambda whole: {"messages": [*user("hi"), {"role": "assistant", "content": whole["content"]}]},
+    OLLAMA: lambda whole: {"messages": [*user("hi"), whole["message"]]},
+}
+
+
+def test_an_answer_reaches_the_client_and_comes_back_to_the_worker_exactly_as_it_was_written(protocol):
+    said = {"content": " Let me see.\n", "reasoning_content": "\nHmm.\n\n"}
+    chunks = chunk(reasoning_content=said["reasoning_content"]), chunk(content=said["content"]), call("f", ARGUMENTS)
+    events, whole = translated(protocol, [stream_of(*chunks, chunk("tool_calls"))], read=load)
+    forms = ARGUMENTS.encode(), dump(ARGUMENTS)
+    assert any(form in events for form in forms) and any(form in dump(whole) for form in forms)
+    request = HALVES[protocol][0](load(dump(SENT_BACK[protocol](whole))), Destination("m"))[0]
+    made = {"id": "c0", "type": "function", "function": {"name": "f", "arguments": ARGUMENTS}}
+    assert json.loads(request)["messages"][1] == {"role": "assistant", **said, "tool_calls": [made]}
+
+
+def test_arguments_on_several_lines_or_deeply_nested_stay_within_one_event(protocol):
+    arguments = '{\r\n  "a": "b\\nc",\n  "deep": ' + "[" * 300 + "]" * 300 + "\n}"
+    events, _ = translated(protocol, [stream_of(call("f", arguments), chunk("tool_calls"))])
+    assert protocol.streamed(events_in(events.decode())).calls == (("f", json.loads(arguments)),)
+
+
+def test_reasoning_comes_back_from_its_encrypted_content_alone():
+    stream = [stream_of(chunk(reasoning_content="Hmm, é"), chunk("stop"))]
+    (item,) = translated(RESPONSES, stream, include=["reasoning.encrypted_content"])[1]["output"]
+    request = from_responses({"input": [item | {"summary": []}]}, Destination("m"))[0]
+    assert json.loads(request)["messages"][0]["reasoning_content"] == "Hmm, é"
+
+
+def test_signs_of_life_before_the_workers_answer_leave_room_for_that_answer_or_for_an_error(protocol):
+    for fails in False, True:
+        writer = writer_for(protocol)
+        events = writer.begin() + writer.sign_of_life() + writer.sign_of_life()
+        assert all(map(protocol.is_sign_of_life, events[-2:]))
+        if fails:
+            assert protocol.error((events + writer.fail(ApiError(503, "queue_timeout", "No room.")))[-1]) == "No room."
+        else:
+            events += written(writer, [stream_of(chunk(content="a"), chunk("stop"))])
+            assert protocol.streamed(events_in(writer.encode(events).decode())) == Said("a")
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_message_start_has_the_prompts_tokens_even_after_a_wait(waits):
+    writer = writer_for(MESSAGES)
+    events = writer.begin() + writer.sign_of_life() if waits else []
+    writer.prompt_tokens = 30
+    events += ([] if waits else writer.begin()) + written(writer, [stream_of(chunk("stop"), {"usage": USAGE})])
+    assert [each["message"]["usage"]["input_tokens"] for each in events if each["type"] == "message_start"] == [30]
+
+
+FUNCTION = {"type": "function", "name": "f"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tools": [FUNCTION, {"type": "web_search"}, {"type": "custom", "name": "g"}], "tool_choice": FUNCTION},
+        {"tools": OLLAMA.tools, "tool_choice": {"type": "allowed_tools", "tools": [FUNCTION]}, "store": False},
+        {"tools": [{"type": "shell"}], "tool_choice": {"type": "shell"}, "reasoning": "low", "text": {}},
+        {"reasoning": {"effort": "minimal"}, "text": {"verbosity": "low"}, "include": ["reasoning.encrypted_content"]},
+        {"text": {"format": {"type": "json_schema", "schema": {}}}, "instructions": "a" * 300_000, "temperature": 0},
+        {"text": {"format": {"type": "json_schema", "schema": {}}}, "metadata": {"a": "b"}, "prompt_cache_key": "k"},
+    ],
+)
+def test_responses_and_their_events_follow_the_open_responses_schema(fields):
+    said = chunk(reasoning_content="hmm"), chunk(content="a"), call("f", "{}")
+    for reason in "stop", "length":
+        events, whole = translated(RESPONSES, [stream_of(*said, chunk(reason))], **fields)
+        check_open_responses(whole, *events_in(events.decode()))
+        assert RESPONSES.whole(whole) == RESPONSES.streamed(events_in(events.decode()))
+    writer = writer_for(RESPONSES, **fields)
+    events = writer.begin() + writer.add_compaction(b"") + writer.fail(ApiError(500, "worker_failed", "It broke."))
+    check_open_responses(*events_in(writer.encode(events).decode()))
 
 
 TOOLS = [
@@ -171,6 +279,7 @@ UPDATE = {"type": "update_file", "path": "a", "diff": "+b"}
         ("fs__read", {"a": 1}, {"type": "function_call", "name": "read", "namespace": "fs"}),
         ("shell", {"commands": ["ls"]}, {"type": "shell_call", "action": {"commands": ["ls"]}}),
         ("apply_patch", UPDATE, {"type": "apply_patch_call", "operation": UPDATE}),
+        ("shell", {"timeout_ms": 5, "commands": []}, {"type": "shell_call"}),
         ("shell", {"commands": 3}, {"type": "function_call", "name": "shell"}),
     ],
 )
@@ -179,9 +288,9 @@ def test_a_call_takes_its_tools_type_and_goes_back_to_the_model_as_it_was_made(n
     events, whole = translated(RESPONSES, [stream], tools=TOOLS)
     RESPONSES.streamed(events_in(events.decode()))
     assert Response.model_validate(whole) and expected.items() <= whole["output"][0].items()
-    (reply,) = json.loads(responses.translate({"input": whole["output"]}, Destination("m"))[0])["messages"]
+    (reply,) = json.loads(from_responses({"input": whole["output"]}, Destination("m"))[0])["messages"]
     function = reply["tool_calls"][0]["function"]
-    assert (function["name"], json.loads(function["arguments"])) == (name, arguments)
+    assert (function["name"], function["arguments"].replace(" ", "")) == (name, json.dumps(arguments).replace(" ", ""))
 
 
 @pytest.mark.parametrize(

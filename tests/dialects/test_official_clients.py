@@ -19,8 +19,14 @@ CALLS = (("weather", {"city": "Paris"}), ("weather", {"city": "Rome"}))
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clients")
     checkpoint = str(scripted.build(folder / "model", max_position_embeddings=5000))
+    tokens = {"additional_special_tokens": ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]}
+    filler = str(scripted.build(folder / "filler", tokenizer_config=tokens))
+    models = {
+        name: {"model": path, "kind": "chat", "options": {"temp": 0}}
+        for name, path in (("m", checkpoint), ("filler", filler))
+    }
     with Router(folder) as router:
-        yield router.start(models={"m": {"model": checkpoint, "kind": "chat"}}, spare_workers=0)
+        yield router.start(models=models, spare_workers=0)
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +36,14 @@ def clients(served):
 
 def test_listing_and_showing_load_nothing(served, clients):
     state = served.model("m")["state"]
-    (listed,), shown = clients.ollama.list().models, clients.ollama.show("m:latest")
+    listed, shown = max(clients.ollama.list().models, key=lambda each: each.model), clients.ollama.show("m:latest")
     assert (listed.model, len(listed.digest), listed.details.family) == ("m:latest", 64, "llama") and listed.size
     assert shown.modelinfo["llama.context_length"] == 5000 and "tools" in shown.capabilities
     assert served.model("m")["state"] == state
+
+
+def test_only_a_model_that_fills_in_the_middle_has_the_suffix_that_editors_look_for(clients):
+    assert ".Suffix" in clients.ollama.show("filler").template and ".Suffix" not in clients.ollama.show("m").template
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -74,6 +84,26 @@ def test_ollamas_client_gets_logprobs(clients):
     answer = clients.ollama.chat("m", user("[hello]"), logprobs=True, top_logprobs=2)
     assert "".join(each.token for each in answer.logprobs).startswith(HELLO)
     assert len(answer.logprobs[0].top_logprobs) == 2
+    raw = clients.ollama.generate("m", "[hello]", raw=True, logprobs=True, top_logprobs=2)
+    assert (raw.logprobs[0].token, raw.logprobs[0].top_logprobs[0].token) == ("Hello", "Hello")
+
+
+def test_a_streamed_message_starts_with_the_prompts_tokens(clients):
+    start = next(
+        iter(clients.anthropic.messages.create(model="m", messages=user("abc[hello]"), max_tokens=9, stream=True))
+    )
+    assert start.message.usage.input_tokens == 4
+
+
+def test_a_past_attachment_that_the_model_cannot_read_blocks_nothing(served):
+    source = {"type": "base64", "data": "JVBERi0x"}  # of no whole PDF, and of no image
+    blocks = [{"type": "document", "source": source}, {"type": "image", "source": source}]
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "read", "input": {}}]}
+    result = user([{"type": "tool_result", "tool_use_id": "c", "content": blocks}])
+    for history in user(blocks), [*user("a"), call, *result]:
+        assert said(served, MESSAGES, "m", "", messages=[*history, *user("[hello]")]).text == HELLO
+    assert post(served, MESSAGES, "m", "", 1, messages=[*user("a"), call, *result]).status_code == 200
+    assert post(served, MESSAGES, "m", blocks, 1).status_code == 400
 
 
 def test_a_response_carries_on_from_the_previous_one(clients):

@@ -8,17 +8,20 @@ from functools import partial
 import pytest
 
 from router.dialects.chat_request import Destination
+from router.dialects.conversation import for_another_server
+from router.dialects.documents import load
 from router.dialects.messages.request import translate as from_messages
 from router.dialects.ollama import embeddings
 from router.dialects.ollama.request import translate_chat as from_ollama
 from router.dialects.ollama.request import translate_generate as from_generate
 from router.dialects.responses import compaction
 from router.dialects.responses.request import CLOSING
-from router.dialects.responses.request import translate as from_responses
+from router.dialects.responses.request import translate as translate_responses
 from router.errors import ApiError
-from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, WEATHER, user
+from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, WEATHER, nothing_stored, user
 from workers.text.chat import request as worker
 
+from_responses = partial(translate_responses, find_item=nothing_stored)
 SCHEMA = WEATHER["parameters"]
 URL = "data:image/png;base64,iVBO"
 IMAGE = {"type": "image_url", "image_url": {"url": URL}}
@@ -28,8 +31,7 @@ AS_CHAT = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": [IMAGE, {"type": "text", "text": "Weather?"}]},
     {"role": "assistant", "content": "Let me see.", "reasoning_content": "Hmm", "tool_calls": [CALL]},
-    {"role": "tool", "tool_call_id": "c1", "content": "Sunny"},
-    {"role": "user", "content": [IMAGE]},
+    {"role": "tool", "tool_call_id": "c1", "content": [IMAGE, {"type": "text", "text": "Sunny"}]},
     {"role": "system", "content": "It is late."},
     {"role": "user", "content": "One\nTwo"},
 ]
@@ -40,12 +42,12 @@ AS_RESPONSES = {
         {"type": "message", "role": "user", "content": [INPUT_IMAGE, {"type": "input_text", "text": "Weather?"}]},
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hmm"}], "encrypted_content": None},
         {"role": "assistant", "content": [{"type": "output_text", "text": "Let me see."}]},
-        {"type": "web_search_call", "status": "completed"},
+        {"type": "mcp_list_tools", "server_label": "a", "tools": []},
         {"type": "function_call", "call_id": "c1", **CALL["function"]},
         {
             "type": "function_call_output",
             "call_id": "c1",
-            "output": [{"type": "input_text", "text": "Sunny"}, INPUT_IMAGE],
+            "output": [INPUT_IMAGE, {"type": "input_text", "text": "Sunny"}],
         },
         {"role": "developer", "content": "It is late."},
         *user("One"),
@@ -78,7 +80,7 @@ AS_MESSAGES = {
             ],
         },
         *user(
-            [{"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "text", "text": "Sunny"}, BLOCK_IMAGE]}]
+            [{"type": "tool_result", "tool_use_id": "c1", "content": [BLOCK_IMAGE, {"type": "text", "text": "Sunny"}]}]
         ),
         {"role": "system", "content": "It is late."},
         *user([{"type": "document", "source": {"type": "text", "data": "One"}}, {"type": "text", "text": "Two"}]),
@@ -102,7 +104,7 @@ AS_OLLAMA = {
             "tool_calls": [{"id": "c1", "function": {"name": "weather", "arguments": {"city": "Paris"}}}],
         },
         {"role": "tool", "content": "Sunny", "images": ["iVBO"]},
-        AS_CHAT[5],
+        AS_CHAT[4],
         *user("One"),
         *user("Two"),
     ],
@@ -131,6 +133,15 @@ def test_the_same_conversation_in_any_dialect_is_the_same_chat_request(protocol)
     assert request["tool_choice"] == ("auto" if protocol is OLLAMA else named) and "seed" not in request
 
 
+def test_another_server_gets_a_results_images_from_the_user_or_else_notes():
+    result, note = AS_CHAT[3], "[Left out, because it can't be read here: an image.]"
+    shown = [*AS_CHAT[:3], result | {"content": "Sunny"}, *user([IMAGE]), *AS_CHAT[4:]]
+    assert for_another_server(copy.deepcopy(AS_CHAT), with_past_images=True) == shown
+    noted = for_another_server([*copy.deepcopy(AS_CHAT), *user([IMAGE])], with_past_images=False)
+    assert [each["content"] for each in noted[1:4:2]] == [f"{note}\nWeather?", f"{note}\nSunny"]
+    assert noted[-1]["content"] == [{"type": "text", "text": "One\nTwo"}, IMAGE]
+
+
 def places_in(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
@@ -138,7 +149,10 @@ def places_in(value):
 
 
 OTHERS = {
-    "generate": (from_generate, {"prompt": "a", "system": "b", "images": ["iVBO"], "options": {"stop": ["c"]}}),
+    "generate": (
+        from_generate,
+        {"prompt": "a", "system": "b", "images": ["iVBO"], "context": [1], "options": {"stop": ["c"]}},
+    ),
     "embed": (partial(embeddings.translate, is_old_form=False), {"input": ["a"], "dimensions": 2, "truncate": True}),
 }
 ODD_VALUES = [None, True, -1, 1.5, 10**30, float("nan"), "", "x", "\ud83d", [], [None], ["x"], {}, {"type": []}, [{}]]
@@ -157,7 +171,7 @@ def test_a_request_with_any_value_changed_is_translated_or_gets_400(name):
         except ApiError as error:
             assert error.status == 400 and error.message.startswith("`"), seed
             refused += 1
-    assert 300 < refused < 1500
+    assert 200 < refused < 1500
 
 
 def test_an_error_names_the_place():
@@ -171,12 +185,16 @@ def test_half_an_emoji_becomes_a_replacement_character(protocol):
 
 def test_an_answer_has_no_limit_unless_the_client_or_the_entry_sets_one(protocol):
     translate = partial(chat, FULL[protocol.name][0])
-    assert translate(protocol.body("a"))["max_tokens"] == -1
+    assert "max_tokens" not in translate(protocol.body("a"))
     assert translate(protocol.body("a"), defaults={"max_tokens": 9})["max_tokens"] == 9
     assert translate(protocol.body("a", 5), defaults={"max_tokens": 9})["max_tokens"] == 5
     assert translate(protocol.body("a", 5), defaults={"max_completion_tokens": 9})["max_completion_tokens"] == 5
-    assert "max_tokens" not in translate(protocol.body("a"), has_token_limit=True)
-    assert "max_tokens" not in translate(protocol.body("a"), builtin=False)
+
+
+@pytest.mark.parametrize("builtin", [True, False])
+def test_a_plain_request_adds_no_default_of_its_own(protocol, builtin):
+    request = chat(FULL[protocol.name][0], protocol.body("a") | {"thinking": None}, builtin=builtin)
+    assert request.keys() == {"model", "messages", "stream", "stream_options"}
 
 
 def test_chats_own_sampling_fields_and_an_aliass_defaults_are_honoured():
@@ -240,13 +258,13 @@ def test_calls_and_results_are_taken_as_programs_write_them(translate, document)
     assert chat(translate, document)["messages"] == ANSWERED
 
 
-def test_the_short_forms_that_the_release_took_are_still_taken():
+def test_short_forms_are_taken():
     request = chat(
         from_messages, {"system": ["a"], "messages": user(["b"]), "tools": [{"name": "f"}], "tool_choice": "any"}
     )
     assert ([each["content"] for each in request["messages"]], request["tool_choice"]) == (["a", "b"], "required")
     items = [
-        {"type": "apply_patch_call", "call_id": "c", "patch": "+a"},
+        {"type": "apply_patch_call", "call_id": "c", "operation": {"type": "delete_file", "path": "a"}},
         {"type": "apply_patch_call_output", "call_id": "c", "output": "Patched"},
         {"type": "shell_call_output", "call_id": "d", "output": "Ran"},
     ]
@@ -271,9 +289,9 @@ def test_a_last_message_from_the_assistant_is_continued(translate):
 
 @pytest.mark.parametrize(
     ("thinking", "enabled", "budget"),
-    [(None, False, None), ({"type": "disabled"}, False, None), ({"type": "enabled", "budget_tokens": 9}, True, 9)],
+    [({"type": "disabled"}, False, None), ({"type": "enabled", "budget_tokens": 9}, True, 9)],
 )
-def test_a_model_thinks_in_messages_only_when_asked(thinking, enabled, budget):
+def test_messages_turns_thinking_on_and_off(thinking, enabled, budget):
     request = chat(from_messages, {"messages": user("a"), "thinking": thinking})
     assert (request["chat_template_kwargs"], request.get("thinking_budget")) == ({"enable_thinking": enabled}, budget)
 
@@ -296,10 +314,57 @@ def test_ollamas_raw_prompts_and_suffixes_go_to_completions():
     assert options.items() <= chat(from_generate, {"prompt": "a", "options": options}, builtin=False).items()
 
 
-@pytest.mark.parametrize(("think", "enabled"), [(None, None), (False, False), ("low", True)])
-def test_a_model_thinks_in_ollamas_api_unless_told_not_to(think, enabled):
-    request = worker.read_chat(chat(from_ollama, {"messages": user("a"), "think": think}))
-    assert request.reasoning is not None and request.template_variables.get("enable_thinking") is enabled
+@pytest.mark.parametrize(("think", "enabled"), [(True, True), (False, False), ("low", True)])
+def test_ollamas_api_turns_thinking_on_and_off(think, enabled):
+    assert chat(from_ollama, {"messages": user("a"), "think": think})["chat_template_kwargs"] == {
+        "enable_thinking": enabled
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "expected", "ignored"),
+    [
+        ('{"mirostat": 2, "mirostat_tau": 5.0, "tfs_z": 0.9}', {}, ("mirostat", "tfs_z")),
+        ('{"mirostat": 0, "tfs_z": 1.0, "num_ctx": -1, "use_mmap": true, "stop": null}', {}, ()),
+        (
+            '{"grammar": "a", "n": 2, "min_tokens": 1, "logit_bias": []}',
+            {},
+            ("grammar", "n", "min_tokens", "logit_bias"),
+        ),
+        ('{"temperature": 5, "top_p": 1.5, "min_p": -1}', {"temperature": 5, "top_p": 1, "min_p": 0}, ()),
+        ('{"temperature": -1, "top_k": -5, "typical_p": 0}', {"temperature": 0, "top_k": 0, "typical_p": 1}, ()),
+        ('{"top_k": 40.7, "num_predict": 9.5, "seed": 3.0}', {"top_k": 40, "max_tokens": 9, "seed": 3}, ()),
+        ('{"num_predict": -5, "seed": -7, "presence_penalty": 1e999}', {"presence_penalty": 100}, ()),
+        ('{"num_predict": 1e12, "repeat_penalty": 0}', {"max_tokens": 2**31 - 1, "repetition_penalty": 1}, ()),
+        ('{"repeat_last_n": -3, "max_tokens": 7}', {"repetition_context_size": 2**31 - 1, "max_tokens": 7}, ()),
+    ],
+)
+def test_any_option_that_ollama_takes_is_brought_into_range_or_ignored(options, expected, ignored):
+    body, plan = from_ollama({"messages": user("a"), "options": load(options)}, Destination("m"))
+    assert json.loads(body) == chat(from_ollama, {"messages": user("a")}) | expected
+    assert plan.ignored_options == ignored and worker.read_chat(json.loads(body))
+
+
+def test_a_template_of_variables_gives_a_raw_prompt_and_any_other_is_refused():
+    document = {"prompt": "{{ .System }}", "system": "b", "template": "<s>{{ .System }}: {{.Prompt}}"}
+    assert chat(from_generate, document)["prompt"] == "<s>b: {{ .System }}"
+    with pytest.raises(ApiError, match="`template`"):
+        chat(from_generate, document | {"template": "{{ if .System }}a{{ end }}"})
+
+
+def test_a_configuration_update_changes_the_tools_and_the_effort():
+    def update(**tools):
+        return {"type": "configuration_update", "tools": tools}
+
+    def shown(*updates):
+        request = chat(from_responses, {"input": [*user("a"), *updates], "tools": [a, group]})
+        return [tool["function"]["name"] for tool in request.get("tools", ())], request.get("reasoning_effort")
+
+    a, b = ({"type": "function", "name": name} for name in "ab")
+    group = {"type": "namespace", "name": "fs", "tools": [b]}
+    assert shown(update(add=[{"definition": b}], remove=[a])) == (["fs__b", "b"], None)
+    assert shown(update(remove=[group]), update() | {"reasoning": {"effort": "low"}}) == (["a"], "low")
+    assert shown(update(replace=[]), update(add=[{"reference": group}])) == (["fs__b"], None)
 
 
 def test_tools_that_come_or_go_in_mid_conversation_count():
@@ -335,5 +400,5 @@ def test_compaction_keeps_the_latest_calls_with_their_results_and_its_item_resto
     body, start = compaction.compacted(request, "So far.", has_instructions=True)
     system, summary, *latest = json.loads(body)["messages"]
     assert (system, latest) == (AS_CHAT[0], AS_CHAT[2:4]) and summary["content"].endswith("So far.")
-    item = {"type": "compaction", "encrypted_content": compaction.item_content(body[start : -len(CLOSING)])}
+    item = {"type": "compaction", "encrypted_content": compaction.encoded(b"[%s]" % body[start : -len(CLOSING)])}
     assert chat(from_responses, {"input": [*user("gone"), item]})["messages"] == [summary, *latest]

@@ -12,12 +12,19 @@ import ollama
 import openai
 import psutil
 import pytest
-from cryptography.fernet import Fernet
 
-from router.api.translate_store import MOST_RESPONSES, ResponseStore
-from router.calls.body import Body, Spool
-from router.errors import ApiError
-from tests.dialects.protocols import MESSAGES, OLLAMA, RESPONSES, Clients, events_in, post, said, user
+from router.dialects.responses.store import Ring
+from tests.dialects.protocols import (
+    MESSAGES,
+    OLLAMA,
+    RESPONSES,
+    Clients,
+    check_open_responses,
+    events_in,
+    post,
+    said,
+    user,
+)
 from tests.support.router import Router, wait_for
 
 IMPATIENT = f"""#!{sys.executable}
@@ -38,12 +45,8 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("routes")
     entry = chat_server(folder)
     models = {
-        "m": entry
-        | {
-            "aliases": {"poet": {"temperature": 0.25}},
-            "upstream_model": "inner",
-            "env": {"MLX_VLM_CACHE_HOME": str(folder)},
-        },
+        "m": entry | {"aliases": {"poet": {"temperature": 0.25}}, "upstream_model": "inner"},
+        "told": entry | {"system": "Be kind."},
         "never": entry,
         "single": entry | {"max_concurrency": 1},
         "native": entry | {"apis": ["chat", "responses", "messages", "ollama"]},
@@ -77,19 +80,20 @@ def test_a_server_that_speaks_the_dialect_gets_the_very_bytes(served, path):
 
 BAD = [
     (RESPONSES, {}),
-    (RESPONSES, {"input": "a", "temperature": 3}),
+    (RESPONSES, {"input": "a", "temperature": -1}),
     (RESPONSES, {"input": "a", "background": True}),
     (RESPONSES, {"input": "a", "adapter_path": "/nowhere"}),
     (RESPONSES, {"input": "a", "tool_choice": "required"}),
     (RESPONSES, {"input": "a", "text": {"format": {"type": "yaml"}}}),
     (RESPONSES, {"input": user([{"type": "input_file", "file_id": "f"}])}),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "i"}]}),
-    (RESPONSES, {"input": [{"type": "compaction", "encrypted_content": "gAAAA"}]}),
+    (RESPONSES, {"input": [{"type": "compaction", "encrypted_content": "mlx-vlm.compaction.v1.gAAAA"}]}),
+    (RESPONSES, {"input": [{"type": "compaction", "encrypted_content": "mlx-swap.1.e30="}]}),
+    (RESPONSES, {"input": [{"type": "apply_patch_call", "call_id": "c", "patch": "+a"}]}),
     (MESSAGES, {}),
     (MESSAGES, {"messages": user("")}),
     (MESSAGES, {"messages": user("a"), "max_tokens": "9"}),
     (MESSAGES, {"messages": user("a"), "mcp_servers": [{}]}),
-    (MESSAGES, {"messages": user([{"type": "document", "source": {"type": "base64", "data": "AA=="}}])}),
+    (MESSAGES, {"messages": user([{"type": "document", "source": {"type": "url", "url": "https://a.example"}}])}),
     (MESSAGES, {"messages": user([{"type": "image", "source": {"type": "file", "file_id": "f"}}])}),
     (OLLAMA, {"messages": "a"}),
     (OLLAMA, {"messages": user("a"), "format": "yaml"}),
@@ -191,25 +195,117 @@ def test_a_stored_response_outlasts_its_worker_and_is_private_to_its_key(served)
     assert post(served, RESPONSES, "never", "two", previous_response_id=unstored).status_code == 404
 
 
-@pytest.mark.parametrize(("ring_bytes", "count"), [(1000, 300), (10**6, MOST_RESPONSES + 5)])
-def test_the_store_drops_the_oldest_and_never_gives_one_that_was_overwritten(ring_bytes, count):
-    async def run():
-        store, dice, kept = ResponseStore(ring_bytes), random.Random(0), []
-        texts = [dice.randbytes(dice.randint(1, 200)) for _ in range(count)]
-        for number, text in enumerate(texts):
-            await store.put(str(number), "key", Body(Spool(), 0), 0, 0, text)
-        for number, text in enumerate(texts):
-            try:
-                await store.copy(str(number), "key", body := Body(Spool(), 0))
-            except ApiError:
-                assert not kept
-            else:
-                kept.append(body.read(0, body.size))
-                assert kept[-1] == text
-        return kept
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reference_stands_for_its_item_for_the_key_that_made_it(served, stream):
+    first = post(served, RESPONSES, "m", "one", stream=stream)
+    response = events_in(first.text)[-1]["response"] if stream else first.json()
+    check_open_responses(response)
+    (item,) = response["output"]
+    for reference in {"type": "item_reference", "id": item["id"]}, {"id": item["id"]}:
+        history = [*user("one"), reference, *user("two")]
+        assert said(served, RESPONSES, "m", history).text == "Hello"
+        assert received(served)["messages"] == [*user("one"), {"role": "assistant", "content": "Hello"}, *user("two")]
+    foreign = served.client.post(RESPONSES.path, json={"model": "m", "input": history}, headers=GUEST)
+    assert foreign.status_code == 404 and item["id"] in RESPONSES.error(foreign.json())
+    unstored = post(served, RESPONSES, "m", "one", store=False).json()["output"][0]["id"]
+    for unknown in unstored, "msg_1", item["id"] + "1":
+        assert post(served, RESPONSES, "never", [{"id": unknown}]).status_code == 404
 
-    kept = asyncio.run(run())
-    assert len(kept) == MOST_RESPONSES or ring_bytes - 400 < sum(map(len, kept)) <= ring_bytes
+
+def test_an_item_that_was_stored_before_a_restart_becomes_a_note(served):
+    assert said(served, RESPONSES, "m", [*user("one"), {"id": f"msg_{'a' * 32}_0"}, *user("two")]).text == "Hello"
+    assert "no longer stored" in received(served)["messages"][1]["content"] and "no longer stored" in served.log
+
+
+@pytest.mark.parametrize(("ring_bytes", "most_records"), [(1000, 300), (10**6, 50)])
+def test_a_ring_drops_the_oldest_and_never_gives_one_that_was_overwritten(ring_bytes, most_records):
+    ring, dice = Ring(ring_bytes, most_records), random.Random(0)
+    texts = [dice.randbytes(dice.randint(1, 200)) for _ in range(300)]
+
+    async def blocks(text):
+        yield text
+
+    async def fill():
+        for number, text in enumerate(texts):
+            await ring.put(str(number), "key", len(text), blocks(text))
+
+    asyncio.run(fill())
+    kept = list(filter(None, (ring.read(str(number), 0, 1000) for number in range(len(texts)))))
+    assert kept == texts[-len(kept) :]
+    assert len(kept) == most_records or ring_bytes - 400 < sum(map(len, kept)) <= ring_bytes
+
+
+PICTURED = {
+    RESPONSES: {"role": "user", "content": [{"type": "input_image", "image_url": "data:image/png;base64,iVBO"}]},
+    MESSAGES: {"role": "user", "content": [{"type": "image", "source": {"type": "base64", "data": "iVBO"}}]},
+    OLLAMA: {"role": "user", "images": ["iVBO"]},
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_server_that_cannot_read_images_refuses_only_the_newest(served, protocol, stream):
+    def ask(*messages):
+        field = "input" if protocol is RESPONSES else "messages"
+        return post(served, protocol, "m", "", stream=stream, **{field: messages})
+
+    picture, reply = PICTURED[protocol], {"role": "assistant", "content": "A cat."}
+    assert "image input" in protocol.error(ask(*user("[blind]"), reply, picture).json())
+    for between in [reply], []:  # the second is what a client sends after that refusal
+        assert ask(picture, *between, *user("[blind]")).status_code == 200
+        assert "can't be read here: an image" in received(served)["messages"][0]["content"]
+    assert ask(picture, reply, *user("And?")).status_code == 200
+    assert received(served)["messages"][0]["content"][0]["type"] == "image_url"
+
+
+def test_a_stored_attachment_blocks_no_later_turn_and_no_count(served):
+    pdf = {"type": "input_file", "file_data": "JVBERi0x", "filename": "a.pdf"}
+    first = post(served, RESPONSES, "m", user([pdf, *PICTURED[RESPONSES]["content"]])).json()
+    body = {"model": "m", "input": "[blind]", "previous_response_id": first["id"]}
+    for path in RESPONSES.path, "/v1/responses/input_tokens":
+        served.client.post(path, json=body).raise_for_status()
+        assert "a file, a.pdf" in received(served)["messages"][0]["content"]
+
+
+def test_commas_and_brackets_in_a_string_are_not_structure(served, protocol):
+    table = "1,2,[3],{4}\n,,,,,,,," * 30_000
+    assert said(served, protocol, "m", table).text == "Hello" and received(served)["messages"] == user(table)
+
+
+def test_a_past_calls_numbers_keep_their_digits(served):
+    arguments = b'{"version":3.10,"id":123456789012345678901234567890}'
+    for path, said_before in {
+        MESSAGES.path: b'"content":[{"type":"tool_use","id":"c","name":"f","input":%s}]',
+        OLLAMA.path: b'"tool_calls":[{"function":{"name":"f","arguments":%s}}]',
+    }.items():
+        body = b'{"model":"m","messages":[{"role":"assistant",%s}]}' % (said_before % arguments)
+        served.client.post(path, content=body).raise_for_status()
+        assert received(served)["messages"][0]["tool_calls"][0]["function"]["arguments"] == arguments.decode()
+
+
+def test_a_sampler_that_is_lacking_is_ignored_with_a_line_in_the_log(served):
+    assert said(served, OLLAMA, "m", "a", options={"mirostat": 2, "num_ctx": 9}).text == "Hello"
+    assert "mirostat" not in received(served) and "ignored Ollama's options 'mirostat' in a request for m" in served.log
+
+
+def test_generate_carries_on_from_the_context_of_its_last_answer(served):
+    client, long = Clients(served, "guest").ollama, base64.b64encode(bytes(900_000)).decode()
+    first = client.generate("m", long, system="Be brief.", images=[b"\x89PNG"])
+    *_, second = client.generate("m", "two é", system="Be brief.", context=first.context, stream=True)
+    client.generate("m", "three", context=second.context)
+    system, opening, *rest = (message["content"] for message in received(served)["messages"])
+    assert (system, rest) == ("Be brief.", ["Hello", "two é", "Hello", "three"]) and opening.endswith(
+        f"image.]\n{long}"
+    )
+    for foreign in [128006, 882, 128007], second.context[:-2], [-1, 2**40]:
+        assert client.generate("m", "four", context=foreign).response == "Hello"
+        assert "another server's tokens" in received(served)["messages"][0]["content"]
+
+
+def test_show_gives_the_system_prompt_and_a_conversation_without_one_gets_it(served, protocol):
+    shown = served.client.post("/api/show", json={"model": "told"}).json()
+    assert shown["system"] == "Be kind." and 'SYSTEM """Be kind."""' in shown["modelfile"]
+    said(served, protocol, "told", "a")
+    assert received(served)["messages"] == [{"role": "system", "content": "Be kind."}, *user("a")]
 
 
 def test_a_long_conversation_is_compacted_when_asked_and_carried_on_either_way(served):
@@ -225,20 +321,14 @@ def test_a_long_conversation_is_compacted_when_asked_and_carried_on_either_way(s
         assert received(served)["messages"] == expected and len(answer["output"]) == 1
 
 
-def test_a_compaction_item_of_release_36e81e9_is_read_with_its_key(served):
-    items = [  # as that release sealed them
-        {"role": "developer", "content": "Be kind.", "type": "message"},
-        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Handoff"}]},
-        {"role": "user", "content": "new", "type": "message"},
-    ]
-    key = Fernet.generate_key()
-    token = Fernet(key).encrypt(json.dumps({"version": 1, "model": "m", "tenant": None, "items": items}).encode())
-    item = {"type": "compaction", "encrypted_content": f"mlx-vlm.compaction.v1.{token.decode()}"}
-    history = [*user("old"), item, {"role": "assistant", "content": "Yes"}, *user("next")]
-    assert "compaction.key" in RESPONSES.error(post(served, RESPONSES, "m", history).json())
-    (served.folder / "compaction.key").write_bytes(key)
-    assert said(served, RESPONSES, "m", history).text == "Hello"
-    assert [each["content"] for each in received(served)["messages"]] == ["Be kind.", "Handoff", "new", "Yes", "next"]
+def test_a_compaction_trigger_gets_only_an_item_that_stands_for_the_whole_conversation(served):
+    history = [*user("old"), {"role": "assistant", "content": "Yes"}, {"type": "compaction_trigger"}]
+    response = post(served, RESPONSES, "m", history).json()
+    (item,) = response["output"]
+    for earlier in [*history, item], [{"id": item["id"]}]:
+        said(served, RESPONSES, "m", [*earlier, *user("next")])
+        (only,) = received(served)["messages"]
+        assert only["content"].split()[-3:] == ["far:", "Hello", "next"]
 
 
 def test_another_server_counts_tokens_by_answering_with_one(served):

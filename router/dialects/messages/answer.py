@@ -7,6 +7,9 @@ from router.dialects.messages.request import MessagesPlan
 from router.dialects.writer import Stamp, Writer
 from router.errors import ApiError
 
+# Several clients drop a thinking block that has no signature, and the prompt cache would then miss the whole answer.
+_SIGNATURE = "mlx-swap"
+
 
 class MessagesWriter(Writer):
     def __init__(self, plan: MessagesPlan, stamp: Stamp) -> None:
@@ -15,12 +18,32 @@ class MessagesWriter(Writer):
         self._open_kind: str | None = None  # `text` or `thinking`, which also names the block's field
         self._open_texts: list[str] = []
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
-        self._tokens = TokenCounts()
+        self._tokens: TokenCounts | None = None  # from `message_start` on
 
     def begin(self) -> list[Json]:
-        return [{"type": "message_start", "message": self.whole()}]
+        """`message_start` has the prompt's length, so it waits for that, or else for the first piece."""
+        return self._start() if self.prompt_tokens else []
 
     def add(self, piece: Piece) -> list[Json]:
+        return self._start() + self._events_for(piece)
+
+    def sign_of_life(self) -> list[Json]:
+        return [*self.begin(), {"type": "ping"}]
+
+    def fail(self, error: ApiError) -> list[Json]:
+        return [anthropic_error(error)]
+
+    def whole(self) -> Json:
+        head = {"id": f"msg_{self._stamp.id}", "type": "message", "role": "assistant", "model": self._plan.model}
+        return {**head, "content": list(self._blocks), **self._stop, "usage": self._usage()}
+
+    def _start(self) -> list[Json]:
+        if self._tokens is not None:
+            return []
+        self._tokens = TokenCounts(prompt=self.prompt_tokens)
+        return [{"type": "message_start", "message": self.whole()}]
+
+    def _events_for(self, piece: Piece) -> list[Json]:
         match piece:
             case Text(text) if text:
                 return self._write("text", text)
@@ -33,20 +56,10 @@ class MessagesWriter(Writer):
                 return (self._write("text", "") if is_empty else []) + self._close_block() + self._end(piece)
         return []
 
-    def sign_of_life(self) -> list[Json]:
-        return [{"type": "ping"}]
-
-    def fail(self, error: ApiError) -> list[Json]:
-        return [anthropic_error(error)]
-
-    def whole(self) -> Json:
-        head = {"id": f"msg_{self._stamp.id}", "type": "message", "role": "assistant", "model": self._plan.model}
-        return {**head, "content": list(self._blocks), **self._stop, "usage": self._usage()}
-
     def _write(self, kind: str, text: str) -> list[Json]:
         events = []
         if kind != self._open_kind:
-            events = [*self._close_block(), self._event("start", content_block=_block(kind, ""))]
+            events = [*self._close_block(), self._event("start", content_block=_block(kind, "", ""))]
             self._open_kind = kind
         self._open_texts.append(text)
         return [*events, self._event("delta", delta={"type": f"{kind}_delta", kind: text})]
@@ -54,8 +67,9 @@ class MessagesWriter(Writer):
     def _close_block(self) -> list[Json]:
         if self._open_kind is None:
             return []
-        events = [self._event("stop")]
-        self._blocks.append(_block(self._open_kind, "".join(self._open_texts)))
+        signing = self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+        events = [signing] * (self._open_kind == "thinking") + [self._event("stop")]
+        self._blocks.append(_block(self._open_kind, "".join(self._open_texts), _SIGNATURE))
         self._open_kind, self._open_texts = None, []
         return events
 
@@ -66,7 +80,7 @@ class MessagesWriter(Writer):
             self._event("delta", delta={"type": "input_json_delta", "partial_json": call.arguments}),
             self._event("stop"),
         ]
-        self._blocks.append(block | {"input": call.parsed()})
+        self._blocks.append(block | {"input": call.as_written()})
         return events
 
     def _end(self, ending: Ending) -> list[Json]:
@@ -84,7 +98,7 @@ class MessagesWriter(Writer):
         return {"type": f"content_block_{step}", "index": len(self._blocks), **fields}
 
     def _usage(self) -> Json:
-        tokens = self._tokens
+        tokens = self._tokens or TokenCounts()
         return {
             "input_tokens": tokens.prompt - tokens.cached,  # clients add the cached ones to it
             "cache_read_input_tokens": tokens.cached,
@@ -93,5 +107,5 @@ class MessagesWriter(Writer):
         }
 
 
-def _block(kind: str, text: str) -> Json:
-    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+def _block(kind: str, text: str, signature: str) -> Json:
+    return {"type": kind, kind: text} | ({"signature": signature} if kind == "thinking" else {})

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from router.dialects.chat_stream import Ending, Piece, Text, Thought, ToolCall
-from router.dialects.documents import Json, dump
+from router.dialects.documents import Json, dump, without_nulls
 from router.dialects.errors import ollama_error
 from router.dialects.ollama.request import OllamaPlan
 from router.dialects.writer import Stamp, Writer
@@ -34,6 +34,7 @@ class OllamaWriter(LinesWriter):
         self._logprobs: list[Json] = []
         self._outcome: Json = {}
         self._began_ns = self._clock_ns()
+        self.context: list[int] | None = None  # for the last line of /api/generate
         self._first_piece_ns: int | None = None
 
     def begin(self) -> list[Json]:
@@ -51,11 +52,11 @@ class OllamaWriter(LinesWriter):
                 self._thoughts.append(text)
                 return [self._line(thinking=text)]
             case ToolCall(call_id, name):
-                function = {"index": len(self._calls), "name": name, "arguments": piece.parsed()}
+                function = {"index": len(self._calls), "name": name, "arguments": piece.as_written()}
                 self._calls.append({"id": call_id, "function": function})
                 return [self._line(calls=self._calls[-1:])]
             case Ending():
-                self._outcome = self._figures(piece, self._first_piece_ns)
+                self._outcome = self._figures(piece, self._first_piece_ns) | without_nulls({"context": self.context})
                 return [self._line() | self._outcome]
 
     def sign_of_life(self) -> list[Json]:
@@ -63,6 +64,11 @@ class OllamaWriter(LinesWriter):
 
     def whole(self) -> Json:
         return self._line("".join(self._texts), "".join(self._thoughts), self._calls, self._logprobs) | self._outcome
+
+    def reply(self) -> Json:
+        """The answer as a chat message, for a later request to carry on from."""
+        thought = {"reasoning_content": "".join(self._thoughts)} if self._thoughts else {}
+        return {"role": "assistant", "content": "".join(self._texts), **thought}
 
     def without_text(self, reason: str) -> Json:
         """The answer to a request that only loads or unloads."""

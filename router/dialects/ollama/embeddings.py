@@ -8,7 +8,7 @@ import orjson
 
 from router.dialects.chat_request import AnswerPlan, Destination
 from router.dialects.chat_stream import LARGEST_EVENT_BYTES
-from router.dialects.documents import Json, JsonObject, dump, without_nulls
+from router.dialects.documents import LARGEST_COUNT, Json, JsonObject, dump, without_nulls
 from router.errors import ApiError
 
 EMBEDDINGS_PATH = "/v1/embeddings"
@@ -30,7 +30,7 @@ def translate(document: Json, destination: Destination, is_old_form: bool) -> tu
         "model": destination.name,
         "input": texts,
         "encoding_format": "float",
-        "dimensions": request.integer("dimensions", 0) or None,
+        "dimensions": max(0, request.integer("dimensions", -LARGEST_COUNT) or 0) or None,
         "truncate": False if request.get("truncate", bool) is False else None,
     }
     plan = EmbedPlan(destination.name, False, EMBEDDINGS_PATH, is_old_form, len(texts))

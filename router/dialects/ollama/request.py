@@ -1,69 +1,90 @@
 """From Ollama's chat and generate requests to a chat or completion request."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from router.dialects import chat_request as chat
-from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
-from router.dialects.documents import LARGEST_COUNT, Json, JsonObject, as_text, without_nulls
+from router.dialects.chat_request import AnswerPlan, Destination
+from router.dialects.conversation import Conversation, image_part, text_part
+from router.dialects.documents import Json, JsonObject, as_text, without_nulls
+from router.dialects.ollama import context
+from router.dialects.ollama.options import read_options
 
 COMPLETIONS_PATH = "/v1/completions"
 MOST_CALLS = 1000  # in one message, since each result is looked for among them
 # How the base64 of each format begins. Decoders go by the content, but a data URL must name some type.
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
-_REFUSED_IN_GENERATE = {
-    "context": "Use /api/chat to carry on a conversation.",
-    "template": "Set `chat_template` in the model's options, or send the finished prompt with `raw`.",
-}
+_ROLES = {"developer": "system", "model": "assistant", "function": "tool", "ipython": "tool", "": "user"}
+_TEMPLATE_VARIABLE = re.compile(r"\{\{\s*\.(System|Prompt|Suffix)\s*\}\}")
+_MOST_TEMPLATE_VARIABLES = 4  # each may stand for megabytes
+_MOST_IGNORED = 20
 
 
 @dataclass(frozen=True)
 class OllamaPlan(AnswerPlan):
     is_chat: bool = True
     is_empty: bool = False  # it asks only for the model to be loaded or unloaded
+    ignored_options: tuple[str, ...] = ()
+    history: bytes = b""  # for the answer's `context`
 
 
 def translate_chat(document: Json, destination: Destination) -> tuple[bytes, OllamaPlan]:
     request = JsonObject(document)
-    fields, messages = _fields(request, destination), _messages(request)
-    plan = OllamaPlan(destination.name, request.get("stream", bool) is not False, is_empty=not messages)
-    if plan.is_empty:
-        return b"", plan
+    (fields, plan), messages = _fields(request, destination), _messages(request)
+    if not messages:
+        return b"", replace(plan, is_empty=True)
     functions = [tool.child("function") for tool in request.children("tools")]
     tools = [
-        chat.function_tool(each.need("name", str), each.get("description", str), each.get("parameters", dict))
+        chat.function_tool(name, each.get("description", str), each.get("parameters", dict))
         for each in functions
+        if (name := each.get("name", str))
     ]
-    fields |= chat.tool_fields(request, tools, "auto", parallel=True) | chat.continued(messages)
-    return chat.encode(destination, fields), plan
+    conversation = chat.continued(messages)
+    if "response_format" in fields:  # a grammar can't take up an answer in its middle
+        conversation = {"messages": conversation["messages"]}
+    return chat.encode(destination, fields | chat.tool_fields(request, tools, "auto", True) | conversation), plan
 
 
 def translate_generate(document: Json, destination: Destination) -> tuple[bytes, OllamaPlan]:
     request = JsonObject(document)
-    request.refuse(_REFUSED_IN_GENERATE)
-    fields, images = _fields(request, destination), _images(request)
+    (fields, plan), images = _fields(request, destination), _images(request)
     prompt, suffix = request.get("prompt", str) or "", request.get("suffix", str) or None
-    is_raw = bool(request.get("raw", bool) or suffix)
-    path = COMPLETIONS_PATH if is_raw else chat.CHAT_PATH
-    is_empty = not (prompt or images or suffix)
-    plan = OllamaPlan(destination.name, request.get("stream", bool) is not False, path, False, is_empty)
-    if is_raw:
-        request.refuse(dict.fromkeys(("images", "logprobs"), "Leave out `raw` and `suffix`."))
-        return chat.encode(destination, fields | {"suffix": suffix}, prompt=prompt), plan
-    conversation = Conversation()
-    if system := request.get("system", str):
+    plan = replace(plan, is_chat=False, is_empty=not (prompt or images or suffix))
+    is_raw = request.get("raw", bool)
+    if not is_raw and request.get("template", str):
+        is_raw, prompt, suffix = True, _filled_template(request), None
+    if is_raw or suffix:
+        request.refuse({"images": "Leave out `raw`, `suffix` and `template`."})
+        alternatives = fields.pop("top_logprobs", 0)
+        fields |= {"suffix": suffix, "logprobs": alternatives if fields.get("logprobs") else None}
+        return chat.encode(destination, fields, prompt=prompt), replace(plan, path=COMPLETIONS_PATH)
+    earlier = context.unpack(request)
+    conversation = Conversation(earlier)
+    system_so_far = next((each["content"] for each in reversed(earlier) if each["role"] == "system"), None)
+    if (system := request.get("system", str)) and system != system_so_far:  # clients send it with every turn
         conversation.say("system", [text_part(system)])
     conversation.say("user", [*images, text_part(prompt)])
-    return chat.encode(destination, fields, messages=conversation.finish()), plan
+    messages = conversation.finish()
+    return chat.encode(destination, fields, messages=messages), replace(plan, history=context.history_of(messages))
+
+
+def _filled_template(request: JsonObject) -> str:
+    """Of Go's templates, only variables are understood."""
+    template = request.need("template", str)
+    rest, count = _TEMPLATE_VARIABLE.subn("", template)
+    if "{{" in rest or count > _MOST_TEMPLATE_VARIABLES:
+        advice = "Set `chat_template` in the model's options, or send the finished prompt with `raw`."
+        raise request.unsupported("template", f"It may only name .System, .Prompt and .Suffix. {advice}")
+    return _TEMPLATE_VARIABLE.sub(lambda variable: request.get(variable[1].lower(), str) or "", template)
 
 
 def _messages(request: JsonObject) -> list[Json]:
     conversation = Conversation()
     unanswered: dict[str, str] = {}  # the latest reply's calls: each one's name by its id
     for number, message in enumerate(request.children("messages")):
-        role = message.need("role", str).lower()
+        given_role = (message.get("role", str) or "").lower()
+        role = _ROLES.get(given_role, given_role)
         parts = [*_images(message), text_part(message.get("content", str) or "")]
-        if role not in ("user", "tool"):
-            message.refuse({"images": "Put images in a user's message."})
         if role == "tool":
             call_id = _answered_call(message, unanswered) or f"call{number:05}"
             conversation.result(call_id, parts, unanswered.pop(call_id, message.get("tool_name", str)))
@@ -75,13 +96,13 @@ def _messages(request: JsonObject) -> list[Json]:
                 raise message.invalid("tool_calls", f"may have {MOST_CALLS:,} calls at most")
             for index, call in enumerate(calls):
                 function = call.child("function")
-                call_id, name = call.get("id", str) or f"c{number:05}{index:03}", function.need("name", str)
-                conversation.call(call_id, name, as_text(function.get("arguments", dict) or {}))
+                call_id, name = call.get("id", str) or f"c{number:05}{index:03}", function.get("name", str) or "unnamed"
+                conversation.call(call_id, name, as_text(function.fields.get("arguments") or {}))
                 unanswered[call_id] = name
         elif role in ("user", "system"):
             conversation.say(role, parts)
-        else:
-            raise message.invalid("role", "must be one of system, user, assistant, tool")
+        else:  # Ollama takes any role, and some of its models have their own
+            conversation.say("user", [text_part(f"{role}:"), *parts])
     return conversation.finish()
 
 
@@ -99,34 +120,22 @@ def _images(holder: JsonObject) -> list[Json]:
     ]
 
 
-def _fields(request: JsonObject, destination: Destination) -> Json:
-    """Options that size Ollama's own runner, such as `num_ctx` and `num_gpu`, are ignored."""
-    options = request.child("options")
-    options.refuse({"mirostat": "Use `temperature`, `top_p`, `top_k` or `min_p`."})
-    fields = chat.common_fields(destination.with_defaults({}), destination) | chat.common_fields(options, destination)
-    limit, window = options.integer("num_predict", -2), options.integer("repeat_last_n", -1)
-    if fields.get("seed", 0) < 0:
-        del fields["seed"]
-    window = LARGEST_COUNT if window == -1 else window
+def _fields(request: JsonObject, destination: Destination) -> tuple[Json, OllamaPlan]:
+    """What /api/chat and /api/generate share."""
+    options, ignored = read_options(request.child("options"), destination)
     own = {
-        "max_tokens": limit if limit and limit > 0 else None,
-        "repetition_penalty": 1.0 if window == 0 else options.number("repeat_penalty", 0, 100),
-        "repetition_context_size": window or None,
         "response_format": _format(request),
         "logprobs": request.get("logprobs", bool) or None,
         "top_logprobs": request.integer("top_logprobs", 0, 20) or None,
     }
-    if destination.builtin:
-        fields.setdefault("reasoning", {})  # in this protocol, a model that can think does so by default
-    else:  # llama-server knows these two only by Ollama's names
-        own |= {name: options.fields.get(name) for name in ("repeat_penalty", "repeat_last_n")}
-    fields |= without_nulls(own)
+    fields = chat.common_fields(destination.with_defaults({}), destination) | options | without_nulls(own)
     if isinstance(level := request.fields.get("think"), str):
         fields["reasoning_effort"] = level
         chat.set_thinking(fields, level != "none")
     else:
         chat.set_thinking(fields, request.get("think", bool))
-    return fields
+    names = tuple(name[:40] for name in ignored[:_MOST_IGNORED])
+    return fields, OllamaPlan(destination.name, request.get("stream", bool) is not False, ignored_options=names)
 
 
 def _format(request: JsonObject) -> Json | None:

@@ -2,19 +2,27 @@
 
 from typing import Any
 
-import orjson
-
-from router.dialects.chat_request import function_call
 from router.dialects.chat_stream import OVERFLOW, Ending, Piece, Text, Thought, TokenCounts, ToolCall
-from router.dialects.documents import Json, dump
+from router.dialects.conversation import function_call
+from router.dialects.documents import Json, dump, load
+from router.dialects.responses import compaction
 from router.dialects.responses.request import ResponsesPlan
+from router.dialects.responses.store import item_id
 from router.dialects.responses.tools import call_item
 from router.dialects.writer import Stamp, Writer
 from router.errors import ApiError
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "compaction": "cmp", "function_call": "fc"}
-_UNSET: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled"}
-_UNSET |= dict.fromkeys(("error", "incomplete_details", "usage"))
+# The Open Responses schema demands each of these. Where a request sets no sampling the model's own applies, which only
+# its worker knows, but the schema allows no null there.
+_UNSET: Json = {
+    "tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "text": {"format": {"type": "text"}},
+    "temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "top_logprobs": 0,
+    "truncation": "disabled", "background": False, "service_tier": "default", "metadata": {},
+    **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "instructions", "reasoning")),
+    **dict.fromkeys(("max_output_tokens", "max_tool_calls", "previous_response_id")),
+    **dict.fromkeys(("safety_identifier", "prompt_cache_key")),
+}
 # For the calls that have events of their own: the field that those carry, and their name.
 _CALL_EVENTS = {
     "function_call": ("arguments", "function_call_arguments"),
@@ -25,14 +33,14 @@ _CALL_EVENTS = {
 class ResponsesWriter(Writer):
     def __init__(self, plan: ResponsesPlan, stamp: Stamp) -> None:
         self._plan, self._stamp = plan, stamp
-        self.id = f"resp_{stamp.id}"
-        self._items: list[Json] = []  # the finished ones
+        self.items: list[Json] = []  # the finished ones
         self._open_kind: str | None = None  # `message` or `reasoning`
         self._open_texts: list[str] = []
         self._said: dict[str, list[str]] = {"message": [], "reasoning": []}
         self._calls: list[Json] = []
         self._outcome: Json = {"status": "in_progress"}
         self._sequence_number = -1
+        self._began_ns = stamp.clock_ns()
 
     def begin(self) -> list[Json]:
         return [self._event("created", response=self.whole()), *self.sign_of_life()]
@@ -49,29 +57,35 @@ class ResponsesWriter(Writer):
                 return self._end(piece)
         return []
 
-    def add_compaction(self, content: str) -> list[Json]:
+    def add_compaction(self, messages: bytes) -> list[Json]:
+        content = compaction.encoded(b"[%s]" % messages)
         item = {"type": "compaction", "id": self._item_id("compaction"), "encrypted_content": content}
         return [self._item_event("added", item), self._finish_item(item)]
+
+    def close_item(self, ending: Ending) -> list[Json]:
+        """Makes `items` complete ahead of the ending, so that they can be stored first."""
+        return self._close_item("incomplete" if ending.cut_short else "completed")
 
     def sign_of_life(self) -> list[Json]:
         return [self._event("in_progress", response=self.whole())]
 
     def fail(self, error: ApiError) -> list[Json]:
         """Codex acts on `response.failed`, while OpenAI's SDKs raise only at an event that has an `error`."""
-        details = error.body()["error"]
+        details = {"param": None} | error.body()["error"]
         general = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
         code = OVERFLOW if error.code == OVERFLOW else general
         self._outcome = {"status": "failed", "error": {"code": code, "message": details["message"]}}
         return [
             self._event("failed", response=self.whole()),
-            self._event("error", code=error.code, message=details["message"], error=details) | {"type": "error"},
+            self._event("error", code=error.code, message=details["message"], param=None, error=details)
+            | {"type": "error"},
         ]
 
     def whole(self) -> Json:
-        head = {"id": self.id, "object": "response", "created_at": int(self._stamp.created_at)}
-        echo: Json = orjson.loads(self._plan.settings_echo) | orjson.loads(self._plan.texts_echo)
-        texts = [item["content"][0]["text"] for item in self._items if item["type"] == "message"]
-        output = {"output": list(self._items), "output_text": "".join(texts)}
+        head = {"id": f"resp_{self._stamp.id}", "object": "response", "created_at": int(self._stamp.created_at)}
+        echo: Json = load(self._plan.settings_echo) | load(self._plan.texts_echo)
+        texts = [item["content"][0]["text"] for item in self.items if item["type"] == "message"]
+        output = {"output": list(self.items), "output_text": "".join(texts)}
         return {
             **head,
             "model": self._plan.model,
@@ -103,17 +117,20 @@ class ResponsesWriter(Writer):
         if self._open_kind is None:
             return []
         text = "".join(self._open_texts)
+        item = self._text_item([self._part(text)], status)
+        if self._open_kind == "reasoning" and self._plan.encodes_reasoning:  # some clients send back no other
+            item["encrypted_content"] = compaction.encoded(text.encode())
         events = [
             self._part_event("text", "done", text=text),
             self._part_event("part", "done", part=self._part(text)),
-            self._finish_item(self._text_item([self._part(text)], status)),
+            self._finish_item(item),
         ]
         self._open_kind, self._open_texts = None, []
         return events
 
     def _part(self, text: str) -> Json:
         if self._open_kind == "message":
-            return {"type": "output_text", "text": text, "annotations": []}
+            return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
         return {"type": "summary_text", "text": text}
 
     def _text_item(self, parts: list[Json], status: str) -> Json:
@@ -124,7 +141,7 @@ class ResponsesWriter(Writer):
     def _part_event(self, subject: str, step: str, **fields: Any) -> Json:
         """`subject` is the open item's one `part`, or that part's `text`."""
         assert self._open_kind
-        fields |= {"item_id": self._item_id(self._open_kind), "output_index": len(self._items)}
+        fields |= {"item_id": self._item_id(self._open_kind), "output_index": len(self.items)}
         if self._open_kind == "reasoning":
             return self._event(f"reasoning_summary_{subject}.{step}", summary_index=0, **fields)
         if subject == "part":
@@ -139,7 +156,7 @@ class ResponsesWriter(Writer):
         if item["type"] not in _CALL_EVENTS:
             return [self._item_event("added", begun), self._finish_item(item)]
         field, name = _CALL_EVENTS[item["type"]]
-        place = {"item_id": item["id"], "output_index": len(self._items)}
+        place = {"item_id": item["id"], "output_index": len(self.items)}
         return [
             self._item_event("added", begun | {field: ""}),
             self._event(f"{name}.delta", delta=item[field], **place),
@@ -149,21 +166,24 @@ class ResponsesWriter(Writer):
 
     def _end(self, ending: Ending) -> list[Json]:
         status = "incomplete" if ending.cut_short else "completed"
-        events = self._close_item(status)
+        events = self.close_item(ending)
         details = {"reason": "max_output_tokens"} if ending.cut_short else None
         self._outcome = {"status": status, "incomplete_details": details, "usage": _usage(ending.tokens)}
+        if not ending.cut_short:
+            seconds = (self._stamp.clock_ns() - self._began_ns) / 1e9
+            self._outcome["completed_at"] = int(self._stamp.created_at + seconds)
         return [*events, self._event(status, response=self.whole())]
 
     def _item_id(self, kind: str) -> str:
-        return f"{_ID_PREFIXES.get(kind, 'tc')}_{self._stamp.id}{len(self._items)}"
+        return item_id(_ID_PREFIXES.get(kind, "tc"), self._stamp.id, len(self.items), self._plan.store)
 
     def _finish_item(self, item: Json) -> Json:
         event = self._item_event("done", item)
-        self._items.append(item)
+        self.items.append(item)
         return event
 
     def _item_event(self, step: str, item: Json) -> Json:
-        return self._event(f"output_item.{step}", output_index=len(self._items), item=item)
+        return self._event(f"output_item.{step}", output_index=len(self.items), item=item)
 
     def _event(self, kind: str, /, **fields: Any) -> Json:
         self._sequence_number += 1

@@ -7,13 +7,13 @@ send any messages anyway.
 import base64
 from itertools import takewhile
 
-import orjson
-
-from router.dialects.chat_request import STREAMED, Conversation, text_part
-from router.dialects.documents import Json, JsonObject, dump
+from router.dialects.chat_request import STREAMED
+from router.dialects.conversation import Conversation, parts_of, text_part
+from router.dialects.documents import Json, JsonObject, dump, load
 
 MOST_SUMMARY_TOKENS = 1024
 _PREFIX = "mlx-swap.1."
+_MLX_VLM_PREFIX = "mlx-vlm.compaction."
 _REQUEST = (
     "Summarise this conversation for someone who must carry it on without having seen it. Keep the goals, decisions, "
     "names, figures and open tasks. Answer with the summary alone."
@@ -28,14 +28,14 @@ _PLAIN = {
 }
 
 
-def summary_request(chat_request: Json, threshold_tokens: int) -> tuple[bytes, bool]:
+def summary_request(chat_request: Json, threshold_tokens: int | None) -> tuple[bytes, bool]:
     """The request for a summary, and whether there is anything to summarise."""
     system, older, _ = _split(chat_request["messages"])
     conversation = Conversation(system + older)
     conversation.say("user", [text_part(_REQUEST)])
     fields = {"model": chat_request["model"], **STREAMED, "temperature": 0, "reasoning_effort": "none"}
     fields |= {name: value for name, value in _PLAIN.items() if name in chat_request}
-    limit = max(64, min(MOST_SUMMARY_TOKENS, threshold_tokens // 4))
+    limit = max(64, min(MOST_SUMMARY_TOKENS, threshold_tokens // 4)) if threshold_tokens else MOST_SUMMARY_TOKENS
     return dump({**fields, "max_tokens": limit, "messages": conversation.finish()}), bool(older)
 
 
@@ -45,27 +45,40 @@ def compacted(chat_request: Json, summary: str, has_instructions: bool) -> tuple
     conversation = Conversation(system)
     conversation.say("user", [text_part(_HEADING), text_part(summary)])
     if latest[0]["role"] == "user":
-        content = latest.pop(0)["content"]
-        conversation.say("user", [text_part(content)] if isinstance(content, str) else content)
+        conversation.say("user", parts_of(latest.pop(0)))
     messages = conversation.finish() + latest
     body = dump({**chat_request, "messages": messages})
     return body, len(body) - len(dump(messages[has_instructions:]))
 
 
-def item_content(conversation: bytes) -> str:
-    """Its base64 has line breaks, so that the router doesn't take it for an image and leave it unread."""
-    return _PREFIX + base64.encodebytes(b"[%s]" % conversation).decode()
+def encoded(content: bytes) -> str:
+    """An item's `encrypted_content`. It has line breaks, so that the router doesn't take it for an image."""
+    return _PREFIX + base64.encodebytes(content).decode()
+
+
+def decoded_text(item: JsonObject) -> str:
+    """Empty for another server's item."""
+    content = item.get("encrypted_content", str) or ""
+    try:
+        return base64.b64decode(content.removeprefix(_PREFIX)).decode() if content.startswith(_PREFIX) else ""
+    except ValueError:
+        raise item.invalid("encrypted_content", "is damaged") from None
+
+
+def is_own(item: JsonObject) -> bool:
+    content = item.need("encrypted_content", str)
+    if content.startswith(_MLX_VLM_PREFIX):
+        raise item.invalid("encrypted_content", "was made by mlx-vlm's server. Send the whole conversation instead")
+    return content.startswith(_PREFIX)
 
 
 def restore(item: JsonObject) -> list[Json]:
-    content = item.need("encrypted_content", str)
-    problem = item.invalid("encrypted_content", "was not made by mlx-swap. Send the conversation")
     try:
-        messages = orjson.loads(base64.b64decode(content.removeprefix(_PREFIX)))
+        messages = load(decoded_text(item))
     except ValueError:
-        raise problem from None
-    if not (content.startswith(_PREFIX) and isinstance(messages, list) and all(map(_is_message, messages))):
-        raise problem
+        messages = None
+    if not (isinstance(messages, list) and all(map(_is_message, messages))):
+        raise item.invalid("encrypted_content", "is damaged")
     return messages
 
 
@@ -73,15 +86,15 @@ def _is_message(message: object) -> bool:
     match message:
         case {"role": str(), "content": str(), **rest}:
             return isinstance(rest.get("tool_calls", []), list) and isinstance(rest.get("reasoning_content", ""), str)
-        case {"role": "user", "content": list(parts), **rest}:
-            return not rest and all(map(_is_part, parts))
+        case {"role": "user" | "tool", "content": list(parts), **rest}:
+            return "reasoning_content" not in rest and all(map(_is_part, parts))
     return False
 
 
 def _is_part(part: object) -> bool:
     match part:
-        case {"type": "text", "text": str()} | {"type": "image_url"}:
-            return True
+        case {"type": str(kind), **rest}:
+            return kind != "text" or isinstance(rest.get("text"), str)
     return False
 
 

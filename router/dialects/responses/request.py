@@ -3,24 +3,25 @@
 from dataclasses import dataclass, field
 
 from router.dialects import chat_request as chat
-from router.dialects.chat_request import AnswerPlan, Conversation, Destination, image_part, text_part
-from router.dialects.documents import Json, JsonObject, as_text, dump, without_nulls
-from router.dialects.responses import compaction, tools
+from router.dialects.chat_request import AnswerPlan, Destination
+from router.dialects.documents import Json, JsonObject, dump, without_nulls
+from router.dialects.responses import history, tools
 
 # A response repeats parts of its request, which the router must hold meanwhile.
 LARGEST_ECHO_BYTES = 256 * 1024
 CLOSING = b"]}"  # what follows the last message of a chat request
-_SEND_IT_ALL = "Send the conversation in `input`, or use `previous_response_id`."
 _REFUSED = {
     "background": "Wait for the answer, or stream it.",
-    "conversation": _SEND_IT_ALL,
+    "conversation": "Send the conversation in `input`, or use `previous_response_id`.",
     "prompt": "Send the text itself, as `instructions` and `input`.",
     "top_logprobs": "Use /v1/chat/completions.",
 }
-_ECHOED_SETTINGS = ("temperature", "top_p", "max_output_tokens", "previous_response_id", "parallel_tool_calls")
-_ECHOED_TEXTS = ("instructions", "tools", "tool_choice", "metadata", "reasoning", "text")
-_HIDDEN_TOOL_ITEMS = ("_call", "_output", "_list_tools")  # records of tools that the model isn't shown
-_TEXT_PARTS = ("input_text", "output_text", "text")
+_ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_ECHOED_STRINGS = ("previous_response_id", "safety_identifier", "prompt_cache_key")
+# The words that a response may have for these. A request may have others.
+_EFFORTS = ("none", "low", "medium", "high", "xhigh")
+_SUMMARIES = ("auto", "concise", "detailed")
+_VERBOSITIES = ("low", "medium", "high")
 
 
 @dataclass(frozen=True)
@@ -29,108 +30,50 @@ class ResponsesPlan(AnswerPlan):
     texts_echo: bytes = b"{}"
     offered: dict[str, tools.OfferedTool] = field(default_factory=dict)
     store: bool = True
+    encodes_reasoning: bool = False
     previous_id: str | None = None  # the stored conversation that goes before this one
     has_instructions: bool = False
     # The request's bytes from here up to its CLOSING are the messages that a later request may carry on.
     conversation_at: int = 0
     compact_at_tokens: int | None = None
+    only_compacts: bool = False  # it asks for a compaction item, and for no answer
 
 
-def translate(document: Json, destination: Destination) -> tuple[bytes, ResponsesPlan]:
+def translate(document: Json, destination: Destination, find_item: history.FindItem) -> tuple[bytes, ResponsesPlan]:
     request = destination.with_defaults(document)
     request.refuse(_REFUSED)
-    request.get("metadata", dict)
-    messages, is_compacted = _messages(request)
-    tool_fields, offered = tools.read_tools(request)
-    own = {
-        "max_tokens": request.integer("max_output_tokens", 1),
-        "response_format": _format(request.child("text").child("format")),
-    }
+    items = history.items_of(request)
+    for update in (item for item in items if item.fields.get("type") == "configuration_update"):
+        request.fields |= {name: given for name in ("reasoning", "text") if (given := update.get(name, dict))}
+    only_compacts = bool(items) and items[-1].fields.get("type") == "compaction_trigger"
+    messages, is_compacted = history.read(items, find_item)
+    instructions, previous_id = request.get("instructions", str), request.get("previous_response_id", str)
+    if not (messages or instructions or previous_id):
+        raise request.invalid("input", "must be a string, or a list with at least one message")
+    if only_compacts or not messages:
+        # Many templates demand a user's turn. And a summary stands for all but the latest one.
+        messages.append({"role": "user", "content": ""})
+    tool_fields, offered = tools.read_tools(request, items)
+    wanted_format = _format(request.child("text").child("format"))
+    own = {"max_tokens": request.integer("max_output_tokens", 1), "response_format": wanted_format}
     fields = chat.common_fields(request, destination) | tool_fields | without_nulls(own)
-    instructions = request.get("instructions", str)
     opening = [{"role": "system", "content": instructions}] if instructions else []
-    body = chat.encode(destination, fields, messages=opening + messages)
     before = chat.encode(destination, fields, messages=opening).removesuffix(CLOSING) + b"," * len(opening)
     plan = ResponsesPlan(
         destination.name,
         bool(request.get("stream", bool)),
-        settings_echo=_echo(request, _ECHOED_SETTINGS),
-        texts_echo=_echo(request, _ECHOED_TEXTS),
+        settings_echo=_echo(_settings(request, fields)),
+        texts_echo=_echo(_texts(request, wanted_format)),
         offered={name: tool for name, tool in offered.items() if tool != tools.OfferedTool("function", name)},
         store=request.get("store", bool) is not False,
-        previous_id=None if is_compacted else request.get("previous_response_id", str) or None,
+        encodes_reasoning="reasoning.encrypted_content" in (request.get("include", list) or ()),
+        previous_id=None if is_compacted else previous_id or None,
         has_instructions=bool(instructions),
         conversation_at=len(before),
         compact_at_tokens=_compaction_threshold(request),
+        only_compacts=only_compacts,
     )
-    return body, plan
-
-
-def _messages(request: JsonObject) -> tuple[list[Json], bool]:
-    """The messages, and whether a compaction item among them stands for all that came before it."""
-    conversation, is_compacted = Conversation(), False
-    text = request.fields.get("input")
-    for item in [JsonObject({"role": "user", "content": text})] if isinstance(text, str) else request.children("input"):
-        if item.get("type", str) == "compaction":
-            conversation, is_compacted = Conversation(compaction.restore(item)), True
-        else:
-            _add_item(conversation, item)
-    messages = conversation.finish()
-    if not messages and not any(request.get(name, str) for name in ("instructions", "previous_response_id")):
-        raise request.invalid("input", "must be a string, or a list with at least one message")
-    return messages or [{"role": "user", "content": ""}], is_compacted  # many templates demand a user's turn
-
-
-def _add_item(conversation: Conversation, item: JsonObject) -> None:
-    kind = item.get("type", str) or "message"
-    if kind == "message":
-        _add_message(conversation, item)
-    elif kind == "reasoning":
-        thoughts = item.children("content") or item.children("summary")
-        if text := "\n".join(thought.need("text", str) for thought in thoughts):
-            conversation.extend_reply("reasoning_content", text)
-    elif kind in tools.CALL_TYPES:
-        call = tools.past_call(item)
-        conversation.call(call.id, call.name, call.arguments)
-    elif kind in tools.RESULT_TYPES:
-        conversation.result(item.need("call_id", str), _result(item, kind))
-    elif kind not in tools.TOOL_LIST_TYPES and not kind.endswith(_HIDDEN_TOOL_ITEMS):
-        raise item.unsupported("type", _SEND_IT_ALL)
-
-
-def _add_message(conversation: Conversation, item: JsonObject) -> None:
-    """Programs that were written for chat completions also put its calls and results here."""
-    role, calls = item.word("role", ("user", "assistant", "system", "developer", "tool")), item.children("tool_calls")
-    if item.fields.get("content") is None and not calls:
-        raise item.invalid("content", "is missing")
-    parts = [_part(part, takes_images=role in ("user", "tool")) for part in item.parts("content")]
-    if role == "tool":
-        conversation.result(item.need("tool_call_id", str), parts)
-    else:
-        conversation.say("system" if role == "developer" else role, parts)
-    for call in calls:
-        function = call.child("function")
-        arguments = as_text(function.fields.get("arguments") or {})
-        conversation.call(call.need("id", str), function.need("name", str), arguments)
-
-
-def _result(item: JsonObject, kind: str) -> list[Json]:
-    status = item.get("status", str) if kind == "apply_patch_call_output" else None
-    parts = [_part(part, takes_images=True) for part in item.result("output")]
-    return [text_part(status), *parts] if status else parts
-
-
-def _part(part: JsonObject, takes_images: bool) -> Json:
-    kind = part.need("type", str)
-    if kind in _TEXT_PARTS:
-        return text_part(part.need("text", str))
-    if kind == "refusal":
-        return text_part(part.need("refusal", str))
-    if kind in ("input_image", "image_url") and takes_images:
-        part.refuse({"file_id": "Send the image itself, as a data URL in `image_url`."})
-        is_nested = isinstance(part.fields.get("image_url"), dict)
-        return image_part(part.child("image_url").need("url", str) if is_nested else part.need("image_url", str))
-    raise part.unsupported("type", "Send text, or images in a user's message or a tool's output.")
+    return chat.encode(destination, fields, messages=opening + messages), plan
 
 
 def _format(wanted: JsonObject) -> Json | None:
@@ -139,7 +82,8 @@ def _format(wanted: JsonObject) -> Json | None:
             return {"type": "json_object"}
         case "json_schema":
             holder = wanted.child("json_schema") if wanted.get("json_schema", dict) else wanted  # as chat nests it
-            return chat.schema_format(holder.need("schema", dict), holder.get("name", str))
+            schema, name = holder.need("schema", dict), holder.get("name", str)
+            return chat.schema_format(schema, name, holder.get("description", str))
     return None
 
 
@@ -152,6 +96,32 @@ def _compaction_threshold(request: JsonObject) -> int | None:
     return None
 
 
-def _echo(request: JsonObject, names: tuple[str, ...]) -> bytes:
-    echo = dump({name: request.fields[name] for name in names if name in request.fields})
+def _settings(request: JsonObject, fields: Json) -> Json:
+    reasoning = request.fields.get("reasoning")
+    effort, summary = fields.get("reasoning_effort"), reasoning.get("summary") if isinstance(reasoning, dict) else None
+    return {
+        **{name: fields.get(name) for name in _ECHOED_SAMPLING},
+        **{name: request.get(name, str) for name in _ECHOED_STRINGS},
+        "max_output_tokens": request.integer("max_output_tokens", 1),
+        "max_tool_calls": request.integer("max_tool_calls", 0),
+        "parallel_tool_calls": request.get("parallel_tool_calls", bool),
+        "reasoning": {
+            "effort": effort if effort in _EFFORTS else None,
+            "summary": summary if summary in _SUMMARIES else None,
+        },
+    }
+
+
+def _texts(request: JsonObject, wanted_format: Json | None) -> Json:
+    text: Json = {"format": wanted_format or {"type": "text"}}
+    if schema := text["format"].get("json_schema"):
+        text["format"] = {"type": "json_schema", "description": None, **schema, "strict": True}
+    if (verbosity := request.child("text").fields.get("verbosity")) in _VERBOSITIES:
+        text["verbosity"] = verbosity
+    given = {"instructions": request.get("instructions", str), "metadata": request.get("metadata", dict)}
+    return given | {"text": text} | tools.echo(request)
+
+
+def _echo(fields: Json) -> bytes:
+    echo = dump(without_nulls(fields))
     return echo if len(echo) <= LARGEST_ECHO_BYTES else b"{}"

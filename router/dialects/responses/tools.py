@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from router.dialects import chat_request as chat
 from router.dialects.chat_stream import ToolCall
-from router.dialects.documents import Json, JsonObject, as_text, without_nulls
+from router.dialects.conversation import readable
+from router.dialects.documents import Json, JsonObject, as_text, load, without_nulls
 
 CALL_TYPES = ("function_call", "custom_tool_call", "shell_call", "apply_patch_call")
-RESULT_TYPES = tuple(f"{name}_output" for name in CALL_TYPES)
-TOOL_LIST_TYPES = ("additional_tools", "tool_search_output")  # items that offer more tools in mid-conversation
+_TOOL_LISTS = ("additional_tools", "tool_search_output")  # items that offer more tools in mid-conversation
+_NO_ARGUMENTS = ("type", "id", "call_id", "status", "fingerprint", "caller", "execution")
 
 _STRING = {"type": "string"}
 _PATCH_OPERATIONS = ("create_file", "update_file", "delete_file")
@@ -29,6 +30,7 @@ _FIXED = {
         },
     ),
 }
+_SHOWN_TYPES = ("function", "custom", *_FIXED)  # the others are run by OpenAI's own servers, such as web search
 
 
 @dataclass(frozen=True)
@@ -42,31 +44,96 @@ def chat_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def read_tools(request: JsonObject) -> tuple[Json, dict[str, OfferedTool]]:
+def read_tools(request: JsonObject, items: list[JsonObject]) -> tuple[Json, dict[str, OfferedTool]]:
     """The chat request's fields, and what each function in them stands for."""
-    functions: dict[str, Json] = {}
-    offered: dict[str, OfferedTool] = {}
-    for entry in _entries(request):
-        namespace = entry.need("name", str) if entry.need("type", str) == "namespace" else None
-        for tool in entry.children("tools") if namespace else [entry]:
-            kind = tool.need("type", str)
-            if kind not in ("function", "custom", *_FIXED):
-                continue  # one that OpenAI's own servers would run, such as web search
-            tool = tool.child("function") if tool.get("function", dict) else tool
-            meant = OfferedTool(kind, kind if kind in _FIXED else tool.need("name", str), namespace)
-            name = chat_name(meant.name, namespace)
-            if offered.setdefault(name, meant) != meant:
-                raise request.invalid("tools", f"has two tools that the model would know as {name[:100]!r}")
-            functions[name] = _FIXED.get(kind) or _function(name, kind, tool)
+    toolbox = _Toolbox(request)
+    for item in items:
+        if item.fields.get("type") in _TOOL_LISTS:
+            toolbox.add(item.children("tools"))
+        elif item.fields.get("type") == "configuration_update":
+            toolbox.update(item.child("tools"))
     choice, allowed = _choice(request)
-    shown = [function for name, function in functions.items() if allowed is None or name in allowed]
-    return chat.tool_fields(request, shown, choice, request.get("parallel_tool_calls", bool) is not False), offered
+    shown = [function for name, function in toolbox.active().items() if allowed is None or name in allowed]
+    parallel = request.get("parallel_tool_calls", bool) is not False
+    return chat.tool_fields(request, shown, choice, parallel), toolbox.offered
 
 
-def _entries(request: JsonObject) -> list[JsonObject]:
-    items = request.children("input") if isinstance(request.fields.get("input"), list) else []
-    holders = [request, *(item for item in items if item.fields.get("type") in TOOL_LIST_TYPES)]
-    return [entry for holder in holders for entry in holder.children("tools")]
+class _Toolbox:
+    """The tools, as the items of a conversation change them."""
+
+    def __init__(self, request: JsonObject) -> None:
+        self._request = request
+        self.offered: dict[str, OfferedTool] = {}
+        self._functions: dict[str, Json] = {}
+        # When each tool or namespace was last turned on or off. Going through its tools each time could take long.
+        self._switches: dict[tuple[str, str | None], tuple[int, bool]] = {}
+        self._changes = 0
+        self.add(request.children("tools"))
+
+    def add(self, entries: list[JsonObject]) -> None:
+        for entry in entries:
+            namespace = entry.need("name", str) if entry.need("type", str) == "namespace" else None
+            for tool in entry.children("tools") if namespace else [entry]:
+                if (kind := tool.need("type", str)) in _SHOWN_TYPES:
+                    self._add(kind, _unnested(tool), namespace)
+
+    def update(self, change: JsonObject) -> None:
+        if change.get("replace", list) is not None:
+            self._switch("all", None, False)
+        for entry in change.children("replace") + change.children("add"):
+            if entry.get("definition", dict):
+                self.add([entry.child("definition")])
+            else:
+                self._refer(entry.child("reference"), True)
+        for reference in change.children("remove"):
+            self._refer(reference, False)
+
+    def active(self) -> dict[str, Json]:
+        def is_on(name: str) -> bool:
+            keys = ("tool", name), ("namespace", self.offered[name].namespace), ("all", None)
+            return max(self._switches[key] for key in keys if key in self._switches)[1]
+
+        return {name: function for name, function in self._functions.items() if is_on(name)}
+
+    def _add(self, kind: str, tool: JsonObject, namespace: str | None) -> None:
+        meant = OfferedTool(kind, kind if kind in _FIXED else tool.need("name", str), namespace)
+        name = chat_name(meant.name, namespace)
+        if self.offered.setdefault(name, meant) != meant:
+            raise self._request.invalid("tools", f"has two tools that the model would know as {name[:100]!r}")
+        self._functions[name] = _FIXED.get(kind) or _function(name, kind, tool)
+        self._switch("tool", name, True)
+
+    def _refer(self, reference: JsonObject, is_on: bool) -> None:
+        if (kind := reference.need("type", str)) == "namespace":
+            self._switch(kind, reference.need("name", str), is_on)
+        elif kind in _SHOWN_TYPES:
+            self._switch("tool", _name_in(reference, kind), is_on)
+
+    def _switch(self, scope: str, name: str | None, is_on: bool) -> None:
+        self._changes += 1
+        self._switches[scope, name] = self._changes, is_on
+
+
+def echo(request: JsonObject) -> Json:
+    """`tools` and `tool_choice` for a response, whose schema knows only functions, and wants all of their fields."""
+    functions = [_unnested(tool) for tool in request.children("tools") if tool.fields["type"] == "function"]
+    names = ("name", "description", "parameters", "strict")
+    tools = [{"type": "function"} | {name: tool.fields.get(name) for name in names} for tool in functions]
+    match request.fields.get("tool_choice"):
+        case {"type": "function", "name": name}:
+            choice: str | Json | None = {"type": "function", "name": name}
+        case {"type": "allowed_tools", **rest}:
+            allowed = [tool.fields for tool in request.child("tool_choice").children("tools")]
+            named = [{"type": "function", "name": tool["name"]} for tool in allowed if tool["type"] == "function"]
+            choice = {"type": "allowed_tools", "mode": rest.get("mode") or "auto", "tools": named}
+        case other:
+            choice = "required" if isinstance(other, dict) else other or None
+    return {"tools": tools, "tool_choice": choice}
+
+
+def _unnested(tool: JsonObject) -> JsonObject:
+    """Chat's form is taken too."""
+    return tool.child("function") if tool.get("function", dict) else tool
 
 
 def _function(name: str, kind: str, tool: JsonObject) -> Json:
@@ -83,10 +150,10 @@ def _choice(request: JsonObject) -> tuple[str | Json, set[str] | None]:
     if not isinstance(request.fields.get("tool_choice"), dict):
         return request.word("tool_choice", ("auto", "none", "required"), default="auto"), None
     wanted = request.child("tool_choice")
-    if wanted.word("type", ("function", "custom", *_FIXED, "allowed_tools")) != "allowed_tools":
+    if wanted.word("type", (*_SHOWN_TYPES, "allowed_tools")) != "allowed_tools":
         return chat.named_choice(_name_in(wanted, wanted.need("type", str))), None
     tools = [(tool, tool.need("type", str)) for tool in wanted.children("tools")]
-    allowed = {_name_in(tool, kind) for tool, kind in tools if kind in ("function", "custom", *_FIXED)}
+    allowed = {_name_in(tool, kind) for tool, kind in tools if kind in _SHOWN_TYPES}
     return wanted.word("mode", ("auto", "required"), default="auto"), allowed
 
 
@@ -104,8 +171,11 @@ def past_call(item: JsonObject) -> ToolCall:
             arguments = {"input": item.need("input", str)}
         case "shell":
             arguments = without_nulls(item.need("action", dict))
-        case _:  # release 36e81e9 gave a `patch` instead
-            arguments = item.get("operation", dict) or {"diff": item.need("patch", str)}
+        case "apply_patch":
+            arguments = item.need("operation", dict)
+        case _:  # of a tool that the model isn't shown
+            rest = {name: value for name, value in item.fields.items() if name not in _NO_ARGUMENTS}
+            return ToolCall(item.need("call_id", str), kind, as_text(readable(rest)))
     return ToolCall(item.need("call_id", str), _name_in(item, kind), as_text(arguments))
 
 
@@ -117,17 +187,19 @@ def call_item(call: ToolCall, offered: dict[str, OfferedTool]) -> Json:
     """
     tool = offered.get(call.name) or OfferedTool("function", call.name)
     named = without_nulls({"call_id": call.id, "name": tool.name, "namespace": tool.namespace})
-    match tool.type, call.parsed():
+    # The arguments stay whole and in their order, so that the call comes back as the model wrote it.
+    arguments = {} if tool.type == "function" else load(call.arguments)
+    match tool.type, arguments:
         case "custom", {"input": str(text)}:
             return {"type": "custom_tool_call", **named, "input": text}
-        case "custom", arguments if len(arguments) == 1 and isinstance(text := next(iter(arguments.values())), str):
-            # Models trained on such a tool give its one argument the name that they learned, such as `patch`.
+        case "custom", _ if len(arguments) == 1 and isinstance(text := next(iter(arguments.values())), str):
+            # Models trained on such a tool give its one argument the name that they learned.
             return {"type": "custom_tool_call", **named, "input": text}
         case "shell", {"commands": list(commands)} if all(isinstance(command, str) for command in commands):
-            return {"type": "shell_call", "call_id": call.id, "action": {"commands": commands}}
-        case "apply_patch", {"type": "delete_file", "path": str(path)}:
-            return {"type": "apply_patch_call", "call_id": call.id, "operation": {"type": "delete_file", "path": path}}
-        case "apply_patch", {"type": "create_file" | "update_file" as action, "path": str(path), "diff": str(diff)}:
-            operation = {"type": action, "path": path, "diff": diff}
-            return {"type": "apply_patch_call", "call_id": call.id, "operation": operation}
+            return {"type": "shell_call", "call_id": call.id, "action": arguments}
+        case "apply_patch", (
+            {"type": "delete_file", "path": str()}
+            | {"type": "create_file" | "update_file", "path": str(), "diff": str()}
+        ):
+            return {"type": "apply_patch_call", "call_id": call.id, "operation": arguments}
     return {"type": "function_call", **named, "arguments": call.arguments}
