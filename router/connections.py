@@ -100,7 +100,11 @@ class HttpServer(web.Server):
         connection.body = request.content
         connection.check_framing()
         try:
-            return await self._handler(request)
+            response = await self._handler(request)
+            if request.content.exception():
+                request.content.feed_eof()  # or aiohttp would try to read the rest, and log that as its own fault
+                response.force_close()
+            return response
         finally:
             connection.body = None
             if connection in self._open:

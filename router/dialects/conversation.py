@@ -136,7 +136,7 @@ def _note_for(attachment: Json) -> str:
 
 def elsewhere(holder: JsonObject, name: str, what: str) -> Unreadable:
     """For an attachment that the field only points to, such as a file in a provider's storage."""
-    note = left_out(f"{what}, {holder.need(name, str)[:200]}")
+    note = left_out(f"{what}, {place[:200]}" if (place := holder.get(name, str)) else what)
     return Unreadable(note, holder.unsupported(name, f"Send {what} itself, in base64."))
 
 
@@ -165,7 +165,7 @@ def readable(value: Any) -> Any:
 def for_another_server(messages: list[Json], with_past_images: bool) -> list[Json]:
     """The messages for a server that puts no notes, and that takes attachments only from a user.
 
-    Of past attachments it gets images at most, since hardly any such server reads the others, and some drop them unsaid.
+    Of past attachments it gets images at most: hardly any such server reads the others, and some drop them unsaid.
     """
     newest = next((message for message in reversed(messages) if message["role"] != "system"), None)
     conversation, result_images = [], []

@@ -175,7 +175,7 @@ async def test_a_base_url_may_end_in_v1(base, expected):
 @pytest.mark.parametrize(
     ("path", "status", "advice"),
     [
-        ("/chat/completions", 404, "should end in /v1"),
+        ("/openai/chat/completions", 404, "should end in /v1"),
         ("//v1/models", 404, "last slash off"),
         ("/v1/v1/models", 400, "Take /v1 off"),
         ("/v1/api/tags", 400, "Take /v1 off"),

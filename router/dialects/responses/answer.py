@@ -16,9 +16,19 @@ _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "compaction": "cmp", "funct
 # The Open Responses schema demands each of these. Where a request sets no sampling the model's own applies, which only
 # its worker knows, but the schema allows no null there.
 _UNSET: Json = {
-    "tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "text": {"format": {"type": "text"}},
-    "temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "top_logprobs": 0,
-    "truncation": "disabled", "background": False, "service_tier": "default", "metadata": {},
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "top_logprobs": 0,
+    "truncation": "disabled",
+    "background": False,
+    "service_tier": "default",
+    "metadata": {},
     **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "instructions", "reasoning")),
     **dict.fromkeys(("max_output_tokens", "max_tool_calls", "previous_response_id")),
     **dict.fromkeys(("safety_identifier", "prompt_cache_key")),
