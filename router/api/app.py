@@ -10,8 +10,9 @@ import re
 from aiohttp import HttpVersion11, web
 from yarl import URL
 
-from router.api import dialects, following, guards, models, operator
+from router.api import following, guards, models, operator
 from router.api.client import forward
+from router.api.dialects.routes import DIALECT_ROUTES
 from router.api.service import Handler, Service
 from router.calls.reading import STORED_OBJECTS, UPSTREAM_PREFIX, check_size
 from router.dialects.errors import error_body
@@ -36,7 +37,7 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     models.PREFIX: {"GET": models.get_model},
     "/v1/audio/models": {"GET": models.list_speech_models},
     "/v1/audio/voices": {"GET": models.list_speech_voices},
-    **dialects.ROUTES,
+    **DIALECT_ROUTES,
     # Cohere's clients and llama-server's own have no /v1.
     **{path: {"POST": forward} for path in ("/rerank", "/v2/rerank", "/infill", "/completion", "/tokenize")},
 }

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from router.api.dialects.store import ResponseStore
 from router.api.metrics import Metrics
 from router.api.snapshots import Snapshots
 from router.calls.call import Calls
-from router.dialects.responses.store import ResponseStore
 from router.pool.pool import Pool
 from router.reloading import Reloader
 

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from router.dialects.responses.store import Ring
+from router.api.dialects.store import Ring
 from tests.dialects.protocols import (
     MESSAGES,
     OLLAMA,

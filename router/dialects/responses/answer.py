@@ -1,5 +1,6 @@
 """From the pieces of a chat answer to a response and its events."""
 
+import re
 from typing import Any
 
 from router.dialects.chat_stream import OVERFLOW, Ending, Piece, Text, Thought, TokenCounts, ToolCall
@@ -7,11 +8,13 @@ from router.dialects.conversation import function_call
 from router.dialects.documents import Json, dump, load
 from router.dialects.responses import compaction
 from router.dialects.responses.request import ResponsesPlan
-from router.dialects.responses.store import item_id
 from router.dialects.responses.tools import call_item
 from router.dialects.writer import Stamp, Writer
 from router.errors import ApiError
 
+# It gives the answer's id and the item's index. An item that was never stored has no second underscore, so that it can
+# be told from one that is gone, also after a restart.
+STORED_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_(\d{1,6})")
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "compaction": "cmp", "function_call": "fc"}
 # The Open Responses schema demands each of these. Where a request sets no sampling the model's own applies, which only
 # its worker knows, but the schema allows no null there.
@@ -185,7 +188,7 @@ class ResponsesWriter(Writer):
         return [*events, self._event(status, response=self.whole())]
 
     def _item_id(self, kind: str) -> str:
-        return item_id(_ID_PREFIXES.get(kind, "tc"), self._stamp.id, len(self.items), self._plan.store)
+        return f"{_ID_PREFIXES.get(kind, 'tc')}_{self._stamp.id}{'_' * self._plan.store}{len(self.items)}"
 
     def _finish_item(self, item: Json) -> Json:
         event = self._item_event("done", item)

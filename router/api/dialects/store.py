@@ -7,7 +7,6 @@ and go when it does. Items have a file of their own: they are small, and a clien
 import asyncio
 import logging
 import os
-import re
 import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import IO
 
 from router.calls.body import BLOCK_BYTES, Body
 from router.dialects.documents import Json, dump, load
+from router.dialects.responses.answer import STORED_ITEM_ID
 from router.errors import ApiError
 from router.units import format_size
 
@@ -25,12 +25,6 @@ LARGEST_RECORD_BYTES = 64 * 10**6
 MOST_CONVERSATIONS = 1024
 MOST_ANSWERS = 20_000
 MOST_REFERENCED_BYTES = 8 * 10**6  # by one request
-_STORED_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_(\d{1,6})")
-
-
-def item_id(prefix: str, answer_id: str, index: int, is_stored: bool) -> str:
-    """Its form says whether it was ever stored, which can then be told after a restart too."""
-    return f"{prefix}_{answer_id}{'_' if is_stored else ''}{index}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +131,7 @@ class References:
 
     def find(self, wanted_id: str) -> Json | None:
         """None for an item that was stored and is gone, since a refusal would end its conversation for good."""
-        if not (parts := _STORED_ITEM_ID.fullmatch(wanted_id)):
+        if not (parts := STORED_ITEM_ID.fullmatch(wanted_id)):
             raise _no_item(wanted_id)
         answer_id, index = parts[1], int(parts[2])
         if (record := self._answers.find(answer_id)) and record.key_id != self._key_id:
