@@ -91,9 +91,9 @@ class HttpServer(web.Server):
         connection = request.protocol
         if connection in self._surplus or connection not in self._open:
             error = ApiError(503, "too_many_connections", f"The router takes {most_connections()} connections at most.")
-            response = web.json_response(error.body(), status=error.status, headers=error.headers())
-            response.force_close()
-            return response
+            refusal = web.json_response(error.body(), status=error.status, headers=error.headers())
+            refusal.force_close()
+            return refusal
         self.unused.pop(connection, None)
         self.heads_begun.pop(connection, None)
         assert isinstance(connection, _Connection)

@@ -168,7 +168,8 @@ def for_another_server(messages: list[Json], with_past_images: bool) -> list[Jso
     Of past attachments it gets images at most: hardly any such server reads the others, and some drop them unsaid.
     """
     newest = next((message for message in reversed(messages) if message["role"] != "system"), None)
-    conversation, result_images = [], []
+    conversation: list[Json] = []
+    result_images: list[Json] = []
     for message in messages:
         if result_images and message["role"] != "tool":  # nothing may come between the results of one reply's calls
             conversation.append({"role": "user", "content": result_images})

@@ -62,7 +62,7 @@ def _from_last_summary(turns: list[tuple[str, list[JsonObject]]]) -> list[tuple[
     """A compaction block stands for all that came before it. One that failed has no content."""
     for number, (role, blocks) in reversed(list(enumerate(turns))):
         for index, block in reversed(list(enumerate(blocks))):
-            if block.need("type", str) == "compaction" and block.get("content", str):
+            if block.need("type", str) == "compaction" and block.fields.get("content"):
                 return [("user", block.parts("content")), (role, blocks[index + 1 :]), *turns[number + 1 :]]
     return turns
 

@@ -50,8 +50,8 @@ def translate_generate(document: Json, destination: Destination) -> tuple[bytes,
     (fields, plan), images = _fields(request, destination), _images(request)
     prompt, suffix = request.get("prompt", str) or "", request.get("suffix", str) or None
     plan = replace(plan, is_chat=False, is_empty=not (prompt or images or suffix))
-    is_raw = request.get("raw", bool)
-    if not is_raw and request.get("template", str):
+    is_raw, template = request.get("raw", bool), request.get("template", str)
+    if template and not is_raw:
         is_raw, prompt, suffix = True, _filled_template(request), None
     if is_raw or suffix:
         request.refuse({"images": "Leave out `raw`, `suffix` and `template`."})
