@@ -29,13 +29,13 @@ def api(kind, tmp_path_factory):
         template="{{ reasoning_effort }}{{ extra }}" + scripted.TEMPLATE,
         added=["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
     )
-    with connect(kind, folder, options={"context_length": 300, "max_tokens": 200}) as clients:
+    with connect(kind, folder, options={"context_length": 300, "max_tokens": 200, "temp": 0}) as clients:
         yield clients
 
 
 @pytest.fixture(scope="module")
 def smollm(kind):
-    with connect(kind, snapshot(SMOLLM), float32=True) as clients:
+    with connect(kind, snapshot(SMOLLM), float32=True, options={"temp": 0}) as clients:
         yield clients
 
 
@@ -208,8 +208,8 @@ def test_without_parallel_tool_calls_the_answer_ends_at_the_first(api, ask):
 
 def test_a_tool_result_can_be_sent_back(api):
     called = api.chat("[call]", tools=TOOLS).json()["choices"][0]["message"]
-    result = {"role": "tool", "tool_call_id": called["tool_calls"][0]["id"], "content": "[hello]"}
-    answer = api.post("/v1/chat/completions", messages=[*user("[call]"), called, result], tools=TOOLS).json()
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "[hello]"} for call in called["tool_calls"]]
+    answer = api.post("/v1/chat/completions", messages=[*user("[call]"), called, *results], tools=TOOLS).json()
     assert answer["choices"][0]["message"]["content"] == HELLO
 
 
@@ -365,7 +365,7 @@ def test_a_past_call_with_broken_arguments_does_not_end_the_conversation(api, ar
 
 def test_a_malformed_tool_call_comes_back_as_text(api):
     choice = api.chat("[garble]", tools=TOOLS).json()["choices"][0]
-    assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("{not json", "stop")
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("<tool_call>\n{not json</tool_call>\n", "stop")
 
 
 def test_a_request_may_name_the_markers_of_reasoning_and_calls(api):
@@ -431,7 +431,7 @@ def test_in_one_batch_schemas_bind_and_fail_only_their_own_requests(api):
     plain = {"content": "[forever]"}
     bodies = [plain, *({"content": "[hello]", "response_format": as_json(each)} for each in (CITY, dead_end)), plain]
     with ThreadPoolExecutor(len(bodies)) as threads:
-        first, bound, failed, last = threads.map(lambda body: api.chat(**body), bodies)
+        first, bound, failed, last = threads.map(lambda body: api.chat(**body, enable_thinking=False), bodies)
     assert [each.json()["choices"][0]["message"]["content"].split() for each in (first, last)] == [["la"] * 200] * 2
     assert json.loads(bound.json()["choices"][0]["message"]["content"]) == {"city": "Lima"}
     assert error_of(failed, 400)["code"] == "invalid_schema"
@@ -497,10 +497,11 @@ def test_an_output_that_is_no_token_is_no_text(api):
         {"prompt": []},
         {"prompt": [10**6]},
         {"prompt": [-1]},
-        {"prompt": ["a", "b"]},
+        {"prompt": ["a", ""]},
+        {"prompt": ["a"] * 2049},
         {"prompt": "x" * 3_000_000},
         {"prompt": [1], "suffix": "end"},
-        {"echo": True, "logprobs": 1},
+        {"echo": True, "logprobs": 1, "suffix": "end"},
         {"xtc_probability": 1, "xtc_threshold": 0.9, "temperature": 1},
     ],
     ids=lambda fields: str(fields)[:40],

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from workers.contract.options import CHAT_FIELDS, COMPLETION_FIELDS, ChatOptions
 from workers.runtime.errors import WorkerError
+from workers.text.chat.reader import StopScanner
 from workers.text.chat.request import ChatRequest, TextRequest, read_chat
-from workers.text.chat.stops import StopScanner
 from workers.text.checkpoint import context_tokens
 
 

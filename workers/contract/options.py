@@ -15,7 +15,7 @@ FOLDER_OPTIONS = ("adapter_path", "draft_model")
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Temperature = Annotated[float, Field(ge=0, le=100)]
+Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Pixels = Annotated[int, Field(ge=1, le=MAX_IMAGE_PIXELS)]
 
 
@@ -111,5 +111,5 @@ CHAT_FIELDS = _GENERATION_FIELDS | _names("""
     continue_final_message add_generation_prompt chat_template_kwargs documents role_mapping
     min_pixels max_pixels resize_shape
 """)
-COMPLETION_FIELDS = _GENERATION_FIELDS | _names("prompt suffix echo add_special_tokens")
+COMPLETION_FIELDS = _GENERATION_FIELDS | _names("prompt suffix echo add_special_tokens prompt_logprobs")
 TEXT_FIELDS = CHAT_FIELDS | COMPLETION_FIELDS

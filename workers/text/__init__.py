@@ -1,7 +1,8 @@
 """The `chat` and `vlm` workers: one chat API, over mlx-lm or mlx-vlm.
 
-`request` checks a body, and `prompts` turns it into tokens and a grammar, on a thread of the request's own. The
-`engine` turns those into more tokens. `reader` tells their text, reasoning and calls apart, and `answers` shapes them.
+On a thread of the request's own, `chat.request` checks a body, `chat.prompts` turns it into tokens, and `chat.orders`
+adds a sampler and a grammar. The `engine` turns those into more tokens. `chat.reader` tells their text, reasoning and
+calls apart, and `chat.answers` shapes them.
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,6 @@ def warm(architecture: str | None, kind: str = "chat") -> Iterator[object]:
     yield from import_module("workers.text.engine").warm(kind, architecture)
     yield import_module("workers.text.chat.api")
     yield from import_module("workers.text.chat.request").warm()
-    yield from import_module("workers.text.chat.upstream").warm(kind, architecture)
 
 
 def serve(spec: LoadSpec, host: Host) -> None:

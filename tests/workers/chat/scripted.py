@@ -45,13 +45,14 @@ DICE = ["d0 ", "d1 ", "d2 ", "d3 "]
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": WEATHER}]
 
-# The backends recognise a tool-call format by the words in the template.
+# A format of tool calls is known by the words in the template.
 TEMPLATE = (
     "{# <tool_call> tool_call.name </think> #}"
     "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     "{% for message in messages %}"
     "{% if message.role == 'robot' or message.content == 'reject' %}{{ raise_exception('no robots') }}{% endif %}"
-    "{{ message.content }}{% endfor %}"
+    # The note that shows a schema would hide the cue before it.
+    "{{ (message.content | string).split('\\n\\nGive your final answer')[0] }}{% endfor %}"
 )
 
 PIECES = list(dict.fromkeys([END, *string.printable, *SCRIPTS, *itertools.chain(*SCRIPTS.values()), "[dice]", *DICE]))

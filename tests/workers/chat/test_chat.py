@@ -10,13 +10,13 @@ from tests.support.worker import DirectWorker
 from tests.workers.chat import scripted
 from tests.workers.chat.clients import connect, user
 from tests.workers.chat.scripted import IDS, TOOLS
-from workers.text.chat.markup import HARMONY_TOKENS
+from workers.text.chat.formats import harmony
 
 pytestmark = pytest.mark.slow
 
 
 def test_gpt_oss_channels_come_out_as_reasoning_and_a_call(tmp_path):
-    with connect("chat", scripted.build(tmp_path, added=HARMONY_TOKENS)) as api:
+    with connect("chat", scripted.build(tmp_path, added=harmony.TOKENS)) as api:
         choice = api.chat("[channels]", tools=TOOLS).json()["choices"][0]
     message = choice["message"]
     assert (message["reasoning_content"], message["content"], choice["finish_reason"]) == ("Rain?", None, "tool_calls")
@@ -26,7 +26,7 @@ def test_gpt_oss_channels_come_out_as_reasoning_and_a_call(tmp_path):
 def test_a_real_model_calls_a_strict_tool_of_its_own_accord_and_fills_a_gap():
     schema = {"type": "object", "properties": {"city": {"enum": ["PARIS", "ROME"]}}, "required": ["city"]}
     function = {"name": "get_weather", "description": "The weather in a city", "parameters": schema, "strict": True}
-    with connect("chat", snapshot("ibm-granite/granite-4.0-350m"), float32=True) as api:
+    with connect("chat", snapshot("ibm-granite/granite-4.0-350m"), float32=True, options={"temp": 0}) as api:
         answer = api.chat("What is the weather in Rome?", tools=[{"type": "function", "function": function}]).json()
         gap = {"prompt": "def add(a, b):\n    total = ", "suffix": "\n    return total\n", "max_tokens": 12}
         filled = api.post("/v1/completions", **gap).json()["choices"][0]

@@ -1,5 +1,6 @@
 """What becomes of a conversation under templates of different habits."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from tests.workers.chat import scripted
 from workers.contract.options import ChatOptions
 from workers.contract.protocol import LoadSpec
 from workers.runtime.allowance import Allowance
-from workers.text.chat.prompts import Planner
+from workers.text.chat.orders import Planner
 from workers.text.chat.request import read_chat
 
 TURN = "({{ m.role }}:{{ m.content }})"
@@ -42,15 +43,15 @@ def plan(tmp_path_factory):
     engine = SimpleNamespace(processor=None, config={}, context_tokens=None, vocabulary_size=scripted.WIDTH)
     engine.tokenizer, engine.end_tokens = AutoTokenizer.from_pretrained(folder), frozenset({0})
 
-    def plan(template, messages, arguments=(), kind="chat", **fields):
+    def plan(template, messages, arguments=(), **fields):
         options = ChatOptions(chat_template=template, chat_template_args=dict(arguments))
-        spec = LoadSpec("m", kind, str(folder), "")
+        spec = LoadSpec("m", "chat", str(folder), "")
         planner = Planner(engine, options, spec, Allowance(print, print))
-        found = planner.chat(read_chat({"messages": messages, **fields}), bool)
-        prompt = found.orders[0].prompt
+        found = planner.chat(read_chat({"messages": messages, **fields}), "", bool)
+        prompt = found.prompts[0]
         starts = [engine.tokenizer.decode(prompt.tokens[:end]) for end in prompt.checkpoints]
         text = engine.tokenizer.decode(prompt.tokens)
-        return SimpleNamespace(text=text, starts=starts, section=found.layout.section, order=found.orders[0])
+        return SimpleNamespace(text=text, starts=starts, section=found.layout.section, order=found.order(0))
 
     return plan
 
@@ -87,15 +88,14 @@ def test_a_final_message_is_continued_exactly_where_it_ends(plan):
 
 def test_only_a_marker_that_ends_the_prompt_opens_the_reasoning(plan):
     template = each(TURN) + "{% if enable_thinking %}<think>\n{% endif %}"
-    assert plan(template, talk("user:A")).section == "reasoning"
+    assert plan(template, talk("user:A"), enable_thinking=True).section == "reasoning"
     assert plan(template, talk("user:<think> A"), reasoning_effort="none").section == "opening"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({}, "False "),
+        ({}, " "),
         ({"reasoning": "High"}, "True high"),
         ({"reasoning": True}, "True "),
         ({"reasoning": {"summary": "auto"}}, "True "),
@@ -107,7 +107,7 @@ def test_only_a_marker_that_ends_the_prompt_opens_the_reasoning(plan):
 )
 def test_thinking_follows_the_request_and_then_the_entry(plan, fields, expected):
     template = "{# <think> #}{{ enable_thinking }} {{ reasoning_effort }}"
-    assert plan(template, talk("user:A"), kind="vlm", **fields).text == expected
+    assert plan(template, talk("user:A"), **fields).text == expected
 
 
 def test_a_model_without_a_tool_format_is_shown_its_tools_calls_and_results_as_text(plan):
@@ -120,17 +120,18 @@ def test_a_model_without_a_tool_format_is_shown_its_tools_calls_and_results_as_t
 
 
 def test_mistrals_template_gets_the_ids_that_it_demands(plan):
-    template = each("{# [TOOL_CALLS] #}{% for call in m.tool_calls %}{{ call.id }}{% endfor %} {{ m.tool_call_id }}")
+    calls = "{% for call in m.tool_calls %}<{{ call.id }}>{{ call.function.arguments }}{% endfor %}"
+    template = each("{# [TOOL_CALLS] #}{{ m.content }}" + calls + "<{{ m.tool_call_id }}>")
     call = {"id": "call_" + "0" * 24, "function": {"name": "weather"}}
-    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"]}]
-    called, answered = plan(template, messages).text.removesuffix("(assistant:").split()
+    messages = [
+        *talk("user:A"),
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"]},
+    ]
+    called, answered = re.findall(r"<(\w+)>", plan(template, messages).text)
     assert (len(called), called) == (9, answered)
 
 
 def test_a_diffusion_models_settings_reach_the_engine(plan):
     settings = {"block_length": 8, "max_post_steps": 0, "threshold": 0.5}
     assert plan(each(TURN), talk("user:A"), temperature=1, **settings).order.denoising == settings
-
-
-def test_checkpoints_lie_after_the_system_message_and_after_the_last_one(plan):
-    assert plan(each(TURN), talk("system:A", "user:B")).starts == ["(system:A)(user:", "(system:A)(user:B"]

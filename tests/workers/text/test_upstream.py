@@ -2,43 +2,27 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
+from transformers import PreTrainedTokenizerFast
 
-from tests.workers.chat import scripted
-from workers.text.chat import upstream
-
-
-@pytest.mark.parametrize(
-    ("template", "on_mlx_lm", "on_mlx_vlm"),
-    [
-        ("<tool_call> tool_call.name", "json_tools", "json_tools"),
-        ("<tool_call>\n<function=", "qwen3_coder", "qwen3_coder"),
-        ("<start_function_call>", "function_gemma", "function_gemma"),
-        ("<|START_ACTION|>", None, "cohere2_moe"),
-        ("{{ messages }}", None, None),
-    ],
-)
-def test_a_tool_format_is_recognised_by_its_template(template, on_mlx_lm, on_mlx_vlm):
-    found = [upstream.call_format(template, {}, None, processor) for processor in (None, object())]
-    assert [each and each.name for each in found] == [on_mlx_lm, on_mlx_vlm]
+from tests.workers.text.planning import Rig, talk
 
 
-def test_an_architectures_headers_are_found_and_a_template_in_code_renders(tmp_path):
-    scripted.build(tmp_path, model_type="muse_spark")
-    name = upstream.settings(SimpleNamespace(init_kwargs={}), str(tmp_path))["chat_template_type"]
-    render, edges = upstream.coded_template("deepseek_v32"), upstream.header_edges(name)
-    assert "Howdy" in render([{"role": "user", "content": "Howdy"}], add_generation_prompt=True, enable_thinking=True)
-    assert set(edges["header"].values()) == {"reasoning", "opening", "call"}
+def test_a_template_that_mlx_lm_has_in_code_renders():
+    rig = Rig(None, tokenizer_class=partial(PreTrainedTokenizerFast, chat_template_type="deepseek_v32"))
+    assert rig.text(talk("user:Howdy"), enable_thinking=True).endswith("Howdy<\uff5cAssistant\uff5c><think>")
+    assert rig.text(talk("user:Howdy"), enable_thinking=False).endswith("</think>")
 
 
-def test_a_tokenizer_that_renders_in_code_names_its_thinking_variable():
-    class Own:
-        def apply_chat_template(self, messages, thinking=True):
-            return ""
+def test_a_tokenizer_that_renders_in_code_is_told_to_think_under_its_own_name():
+    class Own(PreTrainedTokenizerFast):
+        def apply_chat_template(self, messages, thinking=True, **_):
+            return f"{messages[0]['content']} {thinking}"
 
-    assert upstream.thinking_variable(Own()) == ("thinking", True)
+    rig = Rig(None, tokenizer_class=Own)
+    assert [rig.text(talk("user:A"), enable_thinking=wish) for wish in (None, False)] == ["A True", "A False"]
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from tests.workers.vlm.samples import data_url, mp4, png, smolvlm, tiny_smolvlm
 pytestmark = pytest.mark.slow
 
 CLIP = Path(__file__).parents[2] / "data/clip.wav"
+ONE_TOKEN = {"max_tokens": 1, "temp": 0}
 
 
 def in_chat(part, **fields):
@@ -47,7 +48,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def api(model, site):
-    with connect("vlm", model, allow_paths=[str(site.allowed)], options={"max_tokens": 1}) as clients:
+    with connect("vlm", model, allow_paths=[str(site.allowed)], options=ONE_TOKEN) as clients:
         yield clients
 
 
@@ -67,7 +68,7 @@ def test_a_real_model_sees_the_colour_of_an_image(tmp_path):
         {"type": "image_url", "image_url": {"url": data_url(png("red"))}},
         {"type": "text", "text": "What color?"},
     ]
-    with connect("vlm", smolvlm(tmp_path), float32=True) as api:
+    with connect("vlm", smolvlm(tmp_path), float32=True, options={"temp": 0}) as api:
         answer = api.openai.chat.completions.create(model=NAME, messages=user(content), max_tokens=12)
     assert "red" in answer.choices[0].message.content.lower()
 
@@ -116,7 +117,7 @@ def test_a_playlist_posing_as_media_is_not_followed(api, site, form):
 
 
 def test_urls_are_fetched_once_allowed(model, site, api):
-    with connect("vlm", model, allow_paths=[], allow_remote_media=True, options={"max_tokens": 1}) as open_api:
+    with connect("vlm", model, allow_paths=[], allow_remote_media=True, options=ONE_TOKEN) as open_api:
         assert impression(open_api, f"{site.url}/red.png") == impression(api, data_url(png("red")))
         assert send(open_api, "video", f"{site.url}/red.mp4").status_code == 200
         assert "404" in error_of(send(open_api, "image_url", f"{site.url}/absent.png"), 400)["message"]
@@ -164,7 +165,7 @@ def test_a_processor_that_mlx_vlm_trusts_by_itself_runs_none_of_the_models_code(
     (tmp_path / "own.py").write_text(
         f"open({str(tmp_path / 'ran')!r}, 'w')\nfrom transformers import GPT2Tokenizer as Own"
     )
-    with connect("vlm", tmp_path, options={"max_tokens": 1}) as api:
+    with connect("vlm", tmp_path, options=ONE_TOKEN) as api:
         assert send(api, "image_url", data_url(png("red"))).status_code == 200
     assert not (tmp_path / "ran").exists()
     with connect("vlm", tmp_path, trust_remote_code=True):

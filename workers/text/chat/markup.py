@@ -1,13 +1,13 @@
 """The markers with which a model sets its reasoning and its tool calls apart from its text."""
 
-import json
-import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
-# `opening` is where text could begin and none has yet. `header` is what some models write before each message.
-Section = Literal["opening", "text", "reasoning", "call", "header"]
+from workers.runtime.errors import WorkerError
+from workers.text.chat import formats
+from workers.text.chat.formats import TAUGHT, CallFormat
+from workers.text.chat.formats.base import Headers, Section
+
 Edges = dict[Section, dict[str, Section]]
 
 THOUGHTS = {
@@ -26,28 +26,6 @@ WRAPPERS = (
     *("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
     *("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
 )
-# gpt-oss writes messages, each with a header that names its channel and its recipient.
-HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>")
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """`parse(text, tools)` reads what stands between the markers. `end` is empty if the calls end the answer."""
-
-    name: str
-    start: str
-    end: str
-    parse: Callable[[str, Any], Any]
-
-
-def parse_json(text: str, tools: object = None) -> Any:
-    return json.loads(text)
-
-
-# For a model with no format of its own. The prompt explains it, and a grammar holds the model to it.
-TAUGHT = CallFormat("taught", "<tool_call>", "</tool_call>", parse_json)
-HARMONY = CallFormat("harmony", "", "", parse_json)
 
 
 @dataclass(frozen=True)
@@ -55,62 +33,79 @@ class Markup:
     calls: CallFormat
     thoughts: Mapping[str, str]  # each marker that opens reasoning, and the one that closes it
     wrappers: tuple[str, ...] = ()
-    header_edges: Edges = field(default_factory=dict)  # for a model other than gpt-oss that writes headers
     own_thoughts: tuple[str, ...] = ()  # many vocabularies have markers that their model was never taught to use
 
+    @classmethod
+    def of_model(
+        cls,
+        template: str,
+        tokens: Collection[str],
+        tool_parser: str | None = None,
+        thinking_markers: tuple[str | None, str | None] = (None, None),
+        in_code: bool = False,
+    ) -> "Markup":
+        """From a template's source, the added tokens, and what the model's files declare.
+
+        A template that is written `in_code` has no source to tell which markers it uses.
+        """
+
+        def is_known(marker: str) -> bool:
+            return (marker[: marker.find(">") + 1] or marker) in tokens or marker in template
+
+        calls = formats.detect(template, tokens, tool_parser)
+        if calls.headers:
+            return cls(calls, {})
+        start, end = thinking_markers
+        thoughts = {start: end for start, end in THOUGHTS.items() if is_known(start)}
+        thoughts = thoughts | ({start: end} if start and end else {}) or {"<think>": "</think>"}
+        own = tuple(start for start, end in thoughts.items() if end in template or in_code)
+        wrappers = tuple(filter(is_known, WRAPPERS))
+        return cls(calls, thoughts, wrappers, own)
+
+    def overridden(self, tool_parser: str | None, thinking_start: str | None, thinking_end: str | None) -> "Markup":
+        """A request may name the markers of a model whose own aren't recognised. Headers always are."""
+        if tool_parser and tool_parser not in formats.NAMES:
+            raise WorkerError(f"Set `tool_parser` to one of {', '.join(sorted(formats.NAMES))}.")
+        if self.headers:
+            return self
+        markup = self
+        if tool_parser and tool_parser != self.calls.name:
+            # The prompt hasn't begun a header, so Muse's calls are read without one.
+            markup = replace(markup, calls=formats.NAMES["atem" if tool_parser == "muse_spark" else tool_parser])
+        if thinking_start or thinking_end:
+            start = thinking_start or next(iter(self.thoughts))
+            thoughts = {start: thinking_end or self.thoughts.get(start, self.thought_end)}
+            markup = replace(markup, thoughts=thoughts, own_thoughts=(start,))
+        return markup
+
     @property
-    def is_harmony(self) -> bool:
-        return self.calls is HARMONY
+    def headers(self) -> Headers | None:
+        return self.calls.headers
 
     @property
     def first_section(self) -> Section:
-        return "header" if self.is_harmony or self.header_edges else "opening"
+        return "header" if self.headers else "opening"
 
     @property
     def thought_end(self) -> str:
-        return "<|end|>" if self.is_harmony else self.thoughts[next(iter(self.own_thoughts or self.thoughts))]
+        return self.headers.closer if self.headers else self.thoughts[next(iter(self.own_thoughts or self.thoughts))]
 
     def edges(self, *, calls: bool, json_text: bool = False) -> Edges:
-        """For each section, the markers that end it and the section that each one starts."""
-        edges: Edges = {"opening": {}, "text": {}, "reasoning": {}, "call": {}, "header": {}}
-        if self.is_harmony:
-            edges["header"]["<|message|>"] = "opening"  # or as `section_after` says
-            for section in ("text", "reasoning", "call"):
-                edges[section]["<|end|>"] = "header"
+        """For each section, the markers that end it and the section that each one starts. A call ends by itself."""
+        call: dict[str, Section] = {self.calls.start: "call"} if calls and self.calls.start else {}
+        edges: Edges
+        if self.headers:
+            closer: dict[str, Section] = {self.headers.closer: "header"}
+            # What a header starts is for `Headers.section` to say.
+            edges = {"header": dict.fromkeys(self.headers.ends, "opening"), "reasoning": closer, "text": closer | call}
+            edges["opening"] = edges["text"]
         else:
-            edges["reasoning"] = dict.fromkeys(self.thoughts.values(), "opening")
-            edges["text"] = dict.fromkeys(self.wrappers, "text")
-            edges["opening"] = dict.fromkeys(self.wrappers, "opening")
+            edges = {"reasoning": dict.fromkeys(self.thoughts.values(), "opening")}
+            edges["text"] = {**dict.fromkeys(self.wrappers, "text"), **call}
+            edges["opening"] = {**dict.fromkeys(self.wrappers, "opening"), **call}
             edges["opening"].update(dict.fromkeys(self.thoughts, "reasoning"))
-            if calls:
-                edges["text"][self.calls.start] = "call"
-                if self.calls is not TAUGHT:  # some models go straight from their reasoning to a call
-                    edges["reasoning"][self.calls.start] = "call"
-            edges["call"] = {self.calls.end: "opening"} if self.calls.end else {self.calls.start: "call"}
-        for source, more in self.header_edges.items():
-            edges[source].update(more)
-        edges["opening"] = edges["text"] | edges["opening"]
+            if self.calls is not TAUGHT:  # some models go straight from their reasoning to a call
+                edges["reasoning"] |= call
         if json_text:  # a marker inside a JSON string is part of the string
             edges["text"] = {}
         return edges
-
-
-def recipient(header: str) -> str | None:
-    match = _RECIPIENT.search(header)
-    return match[1] if match else None
-
-
-def section_after(header: str, functions: Collection[str]) -> Section:
-    """What a gpt-oss message holds. Commentary that is addressed to nobody is for the user to read."""
-    if (name := recipient(header)) and (name in functions or (functions and "to=functions." in header)):
-        return "call"
-    return "reasoning" if "<|channel|>analysis" in header else "opening"
-
-
-def overlap(text: str, markers: Collection[str]) -> int:
-    """How many characters at the end of `text` may be the start of a marker."""
-    for at in range(max(0, len(text) - max(map(len, markers), default=0)), len(text)):
-        tail = text[at:]
-        if any(marker.startswith(tail) for marker in markers):
-            return len(tail)
-    return 0

@@ -1,177 +1,218 @@
-"""From a checked request to what the engine is asked for. All of this blocks, and runs on a request's own thread."""
+"""From a request to its prompt. All of this blocks, and runs on the request's own thread."""
 
-import dataclasses
 import json
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 from workers.contract.options import TextOptions
 from workers.contract.protocol import LoadSpec
-from workers.runtime.allowance import Allowance
+from workers.runtime.allowance import Allowance, NeverFits
 from workers.runtime.errors import WorkerError, unsupported
-from workers.text.chat import attachments, conversation, infill, upstream
-from workers.text.chat.conversation import TemplateInput, Turn
-from workers.text.chat.grammar import Demands, Grammars, Rules, SectionGuide
-from workers.text.chat.markup import TAUGHT, Markup, Section
-from workers.text.chat.reader import Layout
-from workers.text.chat.refusals import check_prompt_length
-from workers.text.chat.request import ChatRequest, Denoising, Generation, TextRequest
-from workers.text.chat.template import MARK, Template
-from workers.text.chat.vocabulary import Cancelled, Vocabulary
-from workers.text.engine.interface import Engine, Order, Prompt, Sampler
+from workers.text.chat import checkpoints
+from workers.text.chat.attachments import Attachments, give_some_up
+from workers.text.chat.conversation import Attachment, Conversation, Turn, as_parts, joined, media_in, with_texts
+from workers.text.chat.fitting import Fitter, Tool, described
+from workers.text.chat.formats.base import Section
+from workers.text.chat.markup import Markup
+from workers.text.chat.request import ChatRequest, TextRequest
+from workers.text.chat.template import Template, Unusable
+from workers.text.chat.thinking import Thinking
+from workers.text.chat.vocabulary import CHARACTERS_PER_TOKEN, Cancelled, Vocabulary, tokenizing_bytes
+from workers.text.engine.interface import Engine, Prompt
 
-_SAMPLER_FIELDS = {field.name for field in dataclasses.fields(Sampler)}
+SCHEMA_NOTE = "Give your final answer as JSON that follows this schema:"
+# A template makes a few copies of its text, in which one emoji takes every character to four bytes.
+RENDERING_BYTES_PER_CHARACTER = 16
+SMALL_CHARACTERS = 2**18  # not worth asking for
+
 _IMAGE_SIZES = {"min_pixels", "max_pixels", "resize_shape"}
+# The markers with which each family of code models fills in the middle, and the prompt that they make.
+_GAP_FORMS = {
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"): "{0}{before}{1}{after}{2}",  # Qwen, Granite, CodeGemma
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"): "{0}{before}{1}{after}{2}",  # StarCoder
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"): "{0}{before}{1}{after}{2}",  # noqa: RUF001 (DeepSeek)
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"): "{0}{before}{1}{after}{2}",  # GLM
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"): "{0} {before}{1}{after}{2}",  # Code Llama
+    ("[PREFIX]", "[SUFFIX]"): "{1}{after}{0}{before}",  # Codestral
+}
+# A chat model's own end token closes a turn. It ends a gap with one of these.
+_GAP_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|fim_pad|>"),
+    *("<|file_sep|>", "<|file_separator|>", "<file_sep>", "▁<EOT>"),
+)
 
 
 @dataclass(frozen=True)
-class PreparedPrompt:
-    request: Generation
-    orders: list[Order]  # one for each choice
-    layout: Layout
-    echo: str = ""
+class ChatPrompt:
+    prompt: Prompt
+    markup: Markup
+    section: Section  # of the answer, at which the prompt leaves off
 
 
-class Planner:
+class Prompts:
     def __init__(self, engine: Engine, options: TextOptions, spec: LoadSpec, memory: Allowance) -> None:
-        self._engine, self._options, self._spec, self._memory = engine, options, spec, memory
+        self._engine, self._options, self._memory = engine, options, memory
         self.vocabulary = Vocabulary(engine.tokenizer, memory)
-        self._template = Template(engine, self.vocabulary, options, spec)
-        self._end_tokens = engine.end_tokens
-        if self._template.markup.is_harmony:
-            self._end_tokens |= {self.vocabulary.added["<|call|>"]}
-        self._grammars = Grammars(self.vocabulary, engine.vocabulary_size, self._end_tokens, memory)
-        chosen = {"temperature": options.temp, "top_p": options.top_p, "top_k": options.top_k, "min_p": options.min_p}
-        self._sampling = _checkpoint_sampling(spec.path) if spec.kind == "vlm" else {}
-        self._sampling |= {name: value for name, value in chosen.items() if value is not None}
+        self.template = Template(engine, self.vocabulary, options)
+        self.thinking = Thinking(self.template)
+        self._fitter = Fitter(self.template)
+        self._checkpoints = checkpoints.Checkpoints(self.template, self._fitter)
+        self._attachments = Attachments(spec, engine, memory)
 
-    def chat(self, request: ChatRequest, cancelled: Cancelled) -> PreparedPrompt:
-        prompt, section = self.chat_prompt(request, cancelled)
-        check_prompt_length(len(prompt.tokens), self._engine.context_tokens)
-        markup, schema = self._template.markup_for(request), request.answer_schema
-        is_bound = request.must_call or schema is not None or markup.calls is TAUGHT
-        can_reason = markup.own_thoughts or markup.is_harmony or section == "reasoning"
-        demands = Demands(
-            schema,
-            request.callable if is_bound or any(function.strict for function in request.callable) else (),
-            request.must_call,
-            markup.own_thoughts if self._template.variables_for(request)["enable_thinking"] else (),
-            request.thinking_budget if can_reason else None,
-        )
-        tools = [conversation.described(function, markup.calls) for function in request.offered]
-        layout = Layout(markup, section, tools, json_text=demands.binds_answer, json_calls=bool(demands.functions))
-        is_guided = demands.binds_answer or demands.functions or demands.thinking_budget is not None
-        rules = self._grammars.compile(demands, markup, cancelled) if is_guided else None
-        return PreparedPrompt(request, self._orders(request, prompt, layout, rules, self._end_tokens), layout)
-
-    def text(self, request: TextRequest, cancelled: Cancelled) -> PreparedPrompt:
-        prompt, ends = self.text_prompt(request, cancelled)
-        check_prompt_length(len(prompt.tokens), self._engine.context_tokens)
-        if max(prompt.tokens) >= (size := self._engine.vocabulary_size):
-            raise WorkerError(f"Remove token {max(prompt.tokens)} from the prompt: ids are below {size}.")
-        schema = request.answer_schema
-        rules = None if schema is None else self._grammars.compile(Demands(schema), None, cancelled)
-        echo = request.prompt if request.echo else ""
-        echo = echo if isinstance(echo, str) else self._engine.tokenizer.decode(echo)
-        return PreparedPrompt(
-            request, self._orders(request, prompt, Layout(), rules, self._end_tokens | ends), Layout(), echo
-        )
-
-    def text_prompt(self, request: TextRequest, cancelled: Cancelled) -> tuple[Prompt, frozenset[int]]:
-        if not isinstance(request.prompt, str):
-            return Prompt(request.prompt), frozenset()
-        text, ends = request.prompt, frozenset[int]()
+    def text(self, prompt: str | list[int], request: TextRequest, cancelled: Cancelled) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
         if request.suffix:
-            text, ends = infill.prompt(text, request.suffix, self.vocabulary.added)
-        context = self._engine.context_tokens
-        return Prompt(self.vocabulary.encode(text, context, cancelled, request.add_special_tokens)), ends
+            markers, form = _gap_form(self.vocabulary.added)
+            prompt = form.format(*markers, before=prompt, after=request.suffix)
+        return self.vocabulary.encode(prompt, self._engine.context_tokens, cancelled, request.add_special_tokens)
 
-    def chat_prompt(self, request: ChatRequest, cancelled: Cancelled) -> tuple[Prompt, Section]:
-        """The prompt, and the section of the answer at which it leaves off."""
-        template = self._template
-        markup, variables = template.markup_for(request), template.variables_for(request)
-        talk = conversation.read(request.messages, markup.calls)
-        if tools := [conversation.described(function, markup.calls) for function in request.offered]:
-            if markup.calls is TAUGHT:
-                talk.turns = conversation.with_lesson(talk.turns, tools)
-            else:
-                variables["tools"] = tools
-        talk.turns = conversation.fitted(talk.turns, template.abilities)
-        text = self._render(request, talk.turns, variables)
-        # With media too, since this refuses an overlong text cheaply, and a processor would tokenize any length.
-        context = self._engine.context_tokens
-        prompt = Prompt(self.vocabulary.encode(text, context, cancelled, template.lacks_start(text)))
-        if any(talk.sources.values()):
-            prompt = self._media_prompt(request, talk, variables, cancelled)
-        checkpoints = self._checkpoints(talk.turns, variables, text, prompt.tokens, cancelled)
-        section = _open_section(request, markup, talk.turns[-1], text)
-        return dataclasses.replace(prompt, checkpoints=checkpoints), section
+    def gap_ends(self) -> frozenset[int]:
+        """The further tokens that end an answer which fills in the middle."""
+        added = self.vocabulary.added
+        return frozenset(added[marker] for marker in (*_gap_form(added)[0], *_GAP_ENDS) if marker in added)
 
-    def _render(self, request: ChatRequest, turns: list[Turn], variables: dict[str, Any]) -> str:
-        if request.continue_final_message:
-            return self._template.render_unfinished(turns, variables)
-        return self._template.render(turns, variables, request.add_generation_prompt)
-
-    def _media_prompt(
-        self, request: ChatRequest, talk: TemplateInput, variables: dict[str, Any], cancelled: Cancelled
-    ) -> Prompt:
-        if self._engine.processor is None:
-            as_vlm = "If the model takes them, set `kind: vlm` for it in the registry."
-            raise unsupported("images, audio or video", "It reads only text." if self._spec.kind == "vlm" else as_vlm)
-        sizes = self._options.model_dump(include=_IMAGE_SIZES, exclude_none=True)
-        sizes |= request.model_dump(include=_IMAGE_SIZES, exclude_none=True)
-        with attachments.opened(talk.sources, self._spec, self._engine, self._memory, cancelled) as given:
+    def chat(self, request: ChatRequest, key: str, cancelled: Cancelled) -> ChatPrompt:
+        conversation = Conversation(request)
+        media = self._attachments.sort_out(conversation.attachments, key, cancelled)
+        draft = _Draft(request, conversation, self.template, self._fitter, self.thinking.variables(request))
+        concessions = draft.concessions(media)
+        while True:
             try:
-                frames = upstream.video_frames(self._engine.processor, given.videos) if given.videos else []
-            except ValueError:
-                raise WorkerError("The video can't be decoded. Send mp4, mov, webm, mkv or avi.") from None
-            images, videos = given.images + frames, [] if frames else given.videos
-            counts = {"num_images": len(images), "num_audios": len(given.audio), "video": videos or None}
-            text = self._render(request, talk.turns, variables | counts)
-            with self.vocabulary.lock:
-                return self._engine.prepare(text, images, given.audio, videos, **sizes)
+                text, with_media = self._rendered(draft, media, cancelled)
+                break
+            except (Unusable, NeverFits):
+                if not next(concessions, False):
+                    raise
+        prompt = self._with_checkpoints(draft, text, with_media, cancelled)
+        return ChatPrompt(prompt, draft.markup, _open_section(request, draft.markup, draft.turns[-1], text))
 
-    def _checkpoints(
-        self, turns: list[Turn], variables: dict[str, Any], text: str, tokens: Sequence[int], cancelled: Cancelled
-    ) -> list[int]:
-        """Where the system message ends and where the last message does, found with a conversation of one mark."""
-        has_system = turns[0]["role"] == "system"
-        try:
-            sample = self._template.render([*turns[:has_system], {"role": "user", "content": MARK}], variables)
-        except WorkerError:
-            return []
-        head, _, tail = sample.partition(MARK)
-        tail = tail[len(tail) - _shared(tail[::-1], reversed(text)) :]
-        ends = {len(tokens) - len(self.vocabulary.encode(tail, None, cancelled))}
-        if has_system or "tools" in variables:
-            start = self.vocabulary.encode(head, None, cancelled, self._template.lacks_start(text))
-            ends.add(_shared(start, tokens))
-        return sorted(end for end in ends if 0 < end < len(tokens))
+    def _rendered(self, draft: "_Draft", media: list[Attachment], cancelled: Cancelled) -> tuple[str, Prompt | None]:
+        """The prompt's text, and with media what the model's processor makes of it."""
+        context, had_media = self._engine.context_tokens, bool(media)
+        draft.renew()
+        texts = [part.get("text", "") for turn in draft.turns for part in as_parts(turn["content"])]
+        if context is not None and sum(map(len, texts)) > context * CHARACTERS_PER_TOKEN:
+            self.vocabulary.check_fits("".join(texts), context, cancelled)  # a huge one isn't even rendered
+        characters = len(repr((draft.turns, draft.variables)))
+        work_bytes = characters * RENDERING_BYTES_PER_CHARACTER
+        room: AbstractContextManager[object] = nullcontext()
+        if media:
+            room = self._attachments.decoded(media, work_bytes + tokenizing_bytes(characters, context), cancelled)
+        elif characters > SMALL_CHARACTERS:
+            room = self._memory.hold(work_bytes, cancelled)
+        with room:
+            if had_media:
+                draft.renew()
+            fitted = draft.fitted(draft.turns)
+            text = draft.render_fitted(fitted)
+            if not media:
+                return text, None
+            self.vocabulary.check_fits(text, context, cancelled)  # a processor would tokenize any length
+            sizes = self._options.model_dump(include=_IMAGE_SIZES, exclude_none=True)
+            sizes |= draft.request.model_dump(include=_IMAGE_SIZES, exclude_none=True)
+            try:
+                with self.vocabulary.lock:
+                    items = (media_in(fitted, medium) for medium in ("image", "audio", "video"))
+                    return text, self._engine.prepare(text, *items, **sizes)
+            except WorkerError as error:
+                raise Unusable(str(error), error.code, error.status) from None
 
-    def _orders(
-        self, request: Generation, prompt: Prompt, layout: Layout, rules: Rules | None, ends: frozenset[int]
-    ) -> list[Order]:
-        if rules is not None and (request.ignore_eos or request.stop_token_ids):
-            raise unsupported("`ignore_eos` or `stop_token_ids` with a grammar", "Leave them out.")
-        sampler = Sampler(**self._sampling | request.model_dump(include=_SAMPLER_FIELDS, exclude_none=True))
-        limit = request.max_completion_tokens or request.max_tokens or self._options.max_tokens
-        return [
-            Order(
-                prompt,
-                max_tokens=None if limit == -1 else limit,
-                sampler=dataclasses.replace(sampler, seed=None if sampler.seed is None else sampler.seed + choice),
-                guide=None if rules is None else SectionGuide(rules, layout, self.vocabulary),
-                end_tokens=frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else ends),
-                alternatives=request.alternatives,
-                num_draft_tokens=request.num_draft_tokens,
-                denoising=request.model_dump(include=set(Denoising.model_fields), exclude_none=True),
-            )
-            for choice in range(request.n)
-        ]
+    def _with_checkpoints(self, draft: "_Draft", text: str, with_media: Prompt | None, cancelled: Cancelled) -> Prompt:
+        vocabulary, context = self.vocabulary, self._engine.context_tokens
+        adds_start = self.template.lacks_start(text)
+        tokens, ends = vocabulary.encode_with_ends(text, context, cancelled, adds_start)
+        prompt = with_media or Prompt(tokens)
+        if context is not None and len(prompt.tokens) >= context:
+            return prompt
+        places = self._checkpoints.in_text(text, draft.turns, draft.render, draft.variables, draft.ending)
+        if ends is None:
+            tokens, ends = vocabulary.encode_in_pieces(text, places, cancelled)
+        counts = checkpoints.in_tokens(places, tokens, ends, vocabulary.markers)
+        if tokens is not prompt.tokens:
+            counts = checkpoints.moved(counts, tokens, prompt.tokens)
+        # The last token is always read again, for its logits.
+        counts = sorted({min(count, len(prompt.tokens) - 1) for count in counts})
+        return Prompt(prompt.tokens, prompt.media, [count for count in counts if count > 0])
+
+
+class _Draft:
+    """One request's conversation on its way to the template. It gets plainer for as long as the model fails on it."""
+
+    def __init__(
+        self,
+        request: ChatRequest,
+        conversation: Conversation,
+        template: Template,
+        fitter: Fitter,
+        variables: dict[str, Any],
+    ) -> None:
+        self.request, self.conversation, self.variables = request, conversation, variables
+        self._template, self._fitter = template, fitter
+        self.markup = template.markup.overridden(
+            request.tool_parser, request.thinking_start_token, request.thinking_end_token
+        )
+        self._tools: list[Tool] = [described(function) for function in request.offered]
+        self._is_defused = False
+        self._note = _schema_note(request)
+        self.turns: list[Turn] = []
+
+    @property
+    def ending(self) -> str | None:
+        """What `Checkpoints` needs to know of the prompt's end."""
+        opens_answer = self.request.add_generation_prompt and not self.request.continue_final_message
+        return "message" if self._note else "opening" if opens_answer else None
+
+    def renew(self) -> None:
+        """Take in what stands for the attachments now."""
+        turns = self.conversation.turns()
+        if self._is_defused:
+            turns = [with_texts(turn, self._fitter.defused) for turn in turns]
+        self.turns, tools = self._fitter.with_tools(turns, self._tools, self.markup)
+        if tools:
+            self.variables["tools"] = tools
+
+    def concessions(self, media: list[Attachment]) -> Iterator[bool]:
+        """Each step makes one change that could help, the most harmless first."""
+        if "tools" in self.variables and (plainer := list(map(self._fitter.renderable, self._tools))) != self._tools:
+            self._tools = plainer
+            yield True
+        if any(with_texts(turn, self._fitter.defused) != turn for turn in self.turns):
+            self._is_defused = True
+            yield True
+        while give_some_up(media):
+            yield True
+
+    def fitted(self, turns: list[Turn]) -> list[Turn]:
+        is_continued = self.request.continue_final_message and turns[-1]["role"] == "assistant"
+        if self._note:
+            # At the very end, the schema changes nothing of what earlier requests left in the cache.
+            last = turns[-1]
+            if last["role"] == "assistant":
+                turns = [*turns, {"role": "user", "content": self._note}]
+            else:
+                turns = [*turns[:-1], last | {"content": joined([last["content"], self._note])}]
+        return self._fitter.fit(turns, self.markup, is_continued)
+
+    def render_fitted(self, turns: list[Turn]) -> str:
+        if self.request.continue_final_message and turns[-1]["role"] == "assistant":
+            return self._template.render_unfinished(turns, self.variables)
+        return self._template.render(turns, self.variables, self.request.add_generation_prompt)
+
+    def render(self, turns: list[Turn]) -> str:
+        return self.render_fitted(self.fitted(turns))
+
+
+def _schema_note(request: ChatRequest) -> str:
+    schema, wanted = request.answer_schema, request.response_format
+    if wanted is None or schema is None or request.must_call:
+        return ""
+    purpose = wanted.json_schema.description if wanted.json_schema else ""
+    if schema == {"type": "object"} and not purpose:
+        return ""
+    return "\n".join(filter(None, [SCHEMA_NOTE, purpose, json.dumps(schema, ensure_ascii=False)]))
 
 
 def _open_section(request: ChatRequest, markup: Markup, last: Turn, text: str) -> Section:
@@ -182,14 +223,8 @@ def _open_section(request: ChatRequest, markup: Markup, last: Turn, text: str) -
     return "text" if request.continue_final_message else markup.first_section
 
 
-def _shared(first: Iterable[object], second: Iterable[object]) -> int:
-    """How many items the two have in common at their start."""
-    return sum(takewhile(bool, map(operator.eq, first, second)))
-
-
-def _checkpoint_sampling(folder: str) -> dict[str, Any]:
-    file = Path(folder, "generation_config.json")
-    declared = json.loads(file.read_bytes()) if file.exists() else {}
-    if declared.get("do_sample") is False:
-        declared["temperature"] = 0.0
-    return {name: declared[name] for name in ("temperature", "top_p", "top_k") if declared.get(name) is not None}
+def _gap_form(added: Mapping[str, int]) -> tuple[tuple[str, ...], str]:
+    for markers, form in _GAP_FORMS.items():
+        if all(marker in added for marker in markers):
+            return markers, form
+    raise unsupported("`suffix`", "Its tokenizer has no fill-in-the-middle tokens: use a code model.")

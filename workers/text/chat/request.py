@@ -7,12 +7,20 @@ from pydantic import ConfigDict, Field, field_validator
 
 from workers.contract.options import Count, Pixels, Positive, Share, Temperature
 from workers.runtime.errors import WorkerError, unsupported
-from workers.runtime.fields import JsonFields
+from workers.runtime.fields import ANOTHER_MODEL, ONE_MODEL, JsonFields, Refusals, refuse_unsupported
 
 MAX_CHOICES = 8
+MAX_PROMPTS = 2048
 # Counted before anything is validated, which takes time and memory for each item. Some templates take quadratic time
 # over tools and documents.
-MOST_ITEMS = {"messages": 50_000, "content": 100_000, "tools": 1024, "documents": 1024, "logit_bias": 300_000}
+MOST_ITEMS = {
+    "messages": 50_000,
+    "content": 100_000,
+    "tool_calls": 100_000,
+    "tools": 1024,
+    "documents": 1024,
+    "logit_bias": 300_000,
+}
 
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -20,18 +28,13 @@ Limit = Literal[-1] | Positive
 Extent = Annotated[int, Field(ge=1, le=4096)]
 Marker = Annotated[str, Field(min_length=1, max_length=100)]
 
-_NO_EFFORT = ("none", "off", "disabled", "false", "0")
-_ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
 _SCHEMA = "Use `response_format`."
 _SPEECH = "Answers are text; send them to a `tts` model for speech."
 _HISTORY = "Send the conversation as the model is to read it."
 
-# For each field, the values that ask for nothing, and advice.
-Refusals = Mapping[str, tuple[tuple[object, ...], str]]
-ANOTHER_MODEL: Refusals = dict.fromkeys(("adapters", "adapter_path", "draft_model"), (("",), _ONE_MODEL))
 _REFUSED: Refusals = {
     **ANOTHER_MODEL,
-    "chat_template": (("",), _ONE_MODEL),
+    "chat_template": (("",), ONE_MODEL),
     **dict.fromkeys(("context_management", "transient_context", "tool_result_context"), (([], {}), _HISTORY)),
     **dict.fromkeys(("continuation", "resumable", "truncate_prompt_tokens"), ((False,), _HISTORY)),
     **dict.fromkeys(("bad_words", "allowed_token_ids"), (([],), "Use `logit_bias`.")),
@@ -49,13 +52,14 @@ _REFUSED: Refusals = {
 _REFUSED_IN_CHAT: Refusals = {
     **_REFUSED,
     **dict.fromkeys(("echo", "suffix", "add_special_tokens"), ((False, ""), "Use /v1/completions.")),
+    "prompt_logprobs": ((), "Use /v1/completions."),
 }
 
 # Arguments of the functions that apply a template. They would replace the template or reshape its tokens.
 _NOT_TEMPLATE_VARIABLES = frozenset(
     {"chat_template", "conversation", "messages", "tools", "add_generation_prompt", "continue_final_message"}
     | {"tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs", "processor_kwargs"}
-    | {"video", "num_images", "num_audios"}
+    | {"video", "num_images", "num_audios", "processor", "config", "prompt"}
 )
 
 
@@ -65,6 +69,7 @@ class StreamOptions(JsonFields):
 
 class JsonSchema(JsonFields):
     body: dict[str, Any] = Field(alias="schema")
+    description: str = ""
 
 
 class ResponseFormat(JsonFields):
@@ -133,7 +138,21 @@ class Generation(Denoising):
     @property
     def alternatives(self) -> int | None:
         """How many likely tokens to list beside each chosen one. None if no log probabilities are wanted."""
-        raise NotImplementedError
+        return None
+
+    @property
+    def most_alternatives(self) -> int | None:
+        """How many the engine is to list, for the answer or for the prompt."""
+        return self.alternatives
+
+    @property
+    def scores_prompt(self) -> bool:
+        return False
+
+    @property
+    def echoes_scores(self) -> bool:
+        """Whether `logprobs` begins with the prompt's tokens."""
+        return False
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:
@@ -156,13 +175,19 @@ class Part(JsonFields):
 
 
 class CalledFunction(JsonFields):
-    name: str
+    name: str = ""
     arguments: str | dict[str, Any] = ""
+
+
+class CalledCustomTool(JsonFields):
+    name: str = ""
+    input: str = ""
 
 
 class PastCall(JsonFields):
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction = Field(default_factory=CalledFunction)
+    custom: CalledCustomTool | None = None
 
 
 class Message(JsonFields):
@@ -171,7 +196,9 @@ class Message(JsonFields):
     role: str
     content: str | list[Part] = ""
     tool_calls: list[PastCall] = Field(default_factory=list)
-    tool_call_id: str | None = None
+    function_call: CalledFunction | None = None  # from before there were `tool_calls`
+    tool_call_id: str = ""
+    refusal: str = ""
 
 
 class Function(JsonFields):
@@ -250,40 +277,37 @@ class ChatRequest(Generation):
     def one_call(self) -> bool:
         return not self.parallel_tool_calls or isinstance(self.tool_choice, Tool)
 
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        reasoning = self.reasoning or Reasoning()
-        effort = (self.reasoning_effort or reasoning.effort or "").strip().lower()
-        wishes = (self.enable_thinking, reasoning.enabled, effort not in _NO_EFFORT if effort else None)
-        variables = {
-            "enable_thinking": next((wish for wish in wishes if wish is not None), None),
-            "reasoning_effort": effort if effort and effort not in _NO_EFFORT else None,
-            "documents": self.documents,
-        }
-        return {name: value for name, value in variables.items() if value is not None} | self.chat_template_kwargs
-
 
 class TextRequest(Generation):
-    prompt: str | list[Count]
+    prompt: Annotated[list[str | list[Count]], Field(min_length=1)]  # `read_text` puts a single one into a list
+    max_tokens: Literal[-1] | Count | None = None  # 0 only reads the prompt
+    max_completion_tokens: Literal[-1] | Count | None = None
     suffix: str = ""
     echo: bool = False
     add_special_tokens: bool = True
     logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
 
+    @property
+    def most_alternatives(self) -> int | None:
+        return max((each for each in (self.logprobs, self.prompt_logprobs) if each is not None), default=None)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echoes_scores or self.prompt_logprobs is not None
+
+    @property
+    def echoes_scores(self) -> bool:
+        return self.echo and self.logprobs is not None
+
 
 def warm() -> Iterator[object]:
-    for fields in (ChatRequest, TextRequest, Reasoning):
+    for fields in (Generation, ChatRequest, TextRequest, Reasoning):
         yield fields.model_rebuild(force=True)
-
-
-def refuse_unsupported(body: Mapping[str, Any], refusals: Refusals) -> None:
-    for name, (harmless, advice) in refusals.items():
-        if body.get(name) is not None and body[name] not in harmless:
-            raise unsupported(f"this value of `{name}`" if harmless else f"`{name}`", advice)
 
 
 def _check_counts(body: Mapping[str, Any]) -> None:
@@ -315,15 +339,15 @@ def read_text(body: dict[str, Any]) -> TextRequest:
     _check_counts(body)
     body = dict(body)
     prompt = body.get("prompt")
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise unsupported("several prompts in one request", "Send one request for each; they are batched.")
-        body["prompt"] = prompt[0]
+    if isinstance(prompt, str) or (isinstance(prompt, list) and prompt and not isinstance(prompt[0], str | list)):
+        body["prompt"] = [prompt]
+    elif isinstance(prompt, list) and len(prompt) > MAX_PROMPTS:
+        raise WorkerError(f"Send at most {MAX_PROMPTS:,} prompts in one request.")
     if isinstance(body.get("logprobs"), bool):  # as mlx-lm's own clients send it
         body["logprobs"] = (body.get("top_logprobs") or 0) if body["logprobs"] else None
     request = TextRequest.read(body)
-    if request.echo and request.logprobs is not None:
-        raise unsupported("log probabilities of the prompt", "Send `echo` or `logprobs`, not both.")
-    if request.suffix and not isinstance(request.prompt, str):
+    if request.suffix and not all(isinstance(each, str) for each in request.prompt):
         raise unsupported("`suffix` with a prompt of token ids", "Send the prompt as text.")
+    if request.suffix and request.scores_prompt:
+        raise unsupported("`suffix` with log probabilities of the prompt", "Send one of them.")
     return request

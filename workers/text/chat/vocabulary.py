@@ -2,9 +2,10 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from workers.runtime.allowance import Abandoned, Allowance
@@ -13,6 +14,7 @@ from workers.text.chat.refusals import too_long
 # Tokenizing takes hundreds of bytes for each byte of text, so a longer text is first counted a piece at a time.
 PIECE_CHARACTERS = 32_768
 WORK_BYTES_PER_BYTE = 300
+CHARACTERS_PER_TOKEN = 6  # more than in any usual text
 # A cut between two pieces can add a few tokens that the whole text doesn't have.
 TOKENS_PER_CUT = 8
 
@@ -26,6 +28,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 Cancelled = Callable[[], bool]
 
 
+def tokenizing_bytes(characters: int, context_tokens: int | None) -> int:
+    """About what tokenizing takes, for a text that `check_fits` is yet to see."""
+    fitting = min(characters, (context_tokens or characters) * CHARACTERS_PER_TOKEN)
+    return fitting * WORK_BYTES_PER_BYTE if characters > PIECE_CHARACTERS else 0
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Any, memory: Allowance) -> None:
         self.tokenizer = tokenizer
@@ -35,12 +43,23 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
         # Some decoders drop the space that starts a text, so a token is decoded behind another.
         self._anchor = self._encode("a", False)[-1:]
-        self._anchor_text = self._decode(self._anchor)
+        self._anchor_text = self.decode(self._anchor)
 
     @cached_property
     def added(self) -> dict[str, int]:
         """The tokens that stand for markers, by their text."""
         return dict(self.tokenizer.get_added_vocab())
+
+    @cached_property
+    def markers(self) -> frozenset[int]:
+        """The tokens that no text around them can change. Some tokenizers also add runs of blanks, which can grow."""
+        return frozenset(token for text, token in self.added.items() if text.strip(" \t\r\n▁"))
+
+    @cached_property
+    def _tells_ends(self) -> bool:
+        """One from a model's own files may have no offsets, or may change the text in an `encode` of its own."""
+        is_own = not self.tokenizer.encode.__module__.startswith("transformers.")
+        return bool(getattr(self.tokenizer, "is_fast", False)) and not is_own
 
     def bytes_of(self, token: int) -> bytes:
         if (known := self._bytes.get(token)) is None:
@@ -48,18 +67,46 @@ class Vocabulary:
         return known
 
     def encode(self, text: str, context_tokens: int | None, cancelled: Cancelled, special: bool = False) -> list[int]:
-        """Refuses a long text that can't fit the context, having read no more of it than would fit."""
-        size_bytes = len(text.encode())
-        is_long = len(text) > PIECE_CHARACTERS
-        if is_long and context_tokens is not None and size_bytes >= context_tokens:
-            count = 0
-            for pieces, tokens in enumerate(self._counts(text, cancelled), 1):
-                count += tokens
-                if count - pieces * TOKENS_PER_CUT >= context_tokens:
-                    share = min(1.0, pieces * PIECE_CHARACTERS / len(text))
-                    raise too_long(round(count / share), context_tokens, estimated=True)
-        with self._memory.hold(size_bytes * WORK_BYTES_PER_BYTE, cancelled) if is_long else nullcontext():
+        self.check_fits(text, context_tokens, cancelled)
+        with self._room_for(text, cancelled):
             return self._encode(text, special)
+
+    def encode_with_ends(
+        self, text: str, context_tokens: int | None, cancelled: Cancelled, special: bool
+    ) -> tuple[list[int], list[int] | None]:
+        """The tokens, and where in the text each ends, if the tokenizer can tell."""
+        if not self._tells_ends:
+            return self.encode(text, context_tokens, cancelled, special), None
+        self.check_fits(text, context_tokens, cancelled)
+        with self._room_for(text, cancelled), self.lock:
+            encoded = self.tokenizer(text, add_special_tokens=special, verbose=False, return_offsets_mapping=True)
+            # A token that the tokenizer adds by itself has no place in the text.
+            return list(encoded["input_ids"]), list(accumulate((end for _, end in encoded["offset_mapping"]), max))
+
+    def encode_in_pieces(self, text: str, cuts: Sequence[int], cancelled: Cancelled) -> tuple[list[int], list[int]]:
+        """For any other tokenizer: the tokens between each two cuts, and for each token the cut that follows it."""
+        tokens, ends = [], []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            piece = self.encode(text[start:end], None, cancelled)
+            tokens += piece
+            ends += [end] * len(piece)
+        return tokens, ends
+
+    def check_fits(self, text: str, context_tokens: int | None, cancelled: Cancelled) -> None:
+        """Refuses a long text that can't fit the context, having read no more of it than would fit."""
+        if len(text) <= PIECE_CHARACTERS or context_tokens is None or len(text.encode()) < context_tokens:
+            return
+        count = 0
+        for pieces, tokens in enumerate(self._counts(text, cancelled), 1):
+            count += tokens
+            if count - pieces * TOKENS_PER_CUT >= context_tokens:
+                share = min(1.0, pieces * PIECE_CHARACTERS / len(text))
+                raise too_long(round(count / share), context_tokens, estimated=True)
+
+    def _room_for(self, text: str, cancelled: Cancelled) -> AbstractContextManager[object]:
+        if len(text) <= PIECE_CHARACTERS:
+            return nullcontext()
+        return self._memory.hold(len(text.encode()) * WORK_BYTES_PER_BYTE, cancelled)
 
     def _counts(self, text: str, cancelled: Cancelled) -> Iterator[int]:
         for start in range(0, len(text), PIECE_CHARACTERS):
@@ -71,7 +118,7 @@ class Vocabulary:
         with self.lock:
             return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
-    def _decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def look_up(self, token: int) -> bytes:
@@ -82,7 +129,7 @@ class Vocabulary:
             piece = None
         if piece is None:  # many models have more outputs than tokens
             return b""
-        text = self._decode([*self._anchor, token]).removeprefix(self._anchor_text)
+        text = self.decode([*self._anchor, token]).removeprefix(self._anchor_text)
         if "\ufffd" in text and isinstance(piece, str):  # the token holds part of a character
             if match := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(match[1])
