@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.workers.chat.clients import NAME, connect, error_of, user
+from tests.workers.text.planning import calling, result, talk
 from tests.workers.vlm.samples import data_url, mp4, png, smolvlm, tiny_smolvlm
 
 pytestmark = pytest.mark.slow
@@ -138,8 +139,32 @@ def test_unusable_media_gets_a_quick_refusal(api, site):
 
 def test_media_that_the_model_would_not_get_is_refused(api):
     assert "audio" in error_of(send(api, "audio", base64.b64encode(CLIP.read_bytes()).decode()), 400)["message"]
-    messages = [{"role": "system", "content": [input_image(data_url(png("red")))]}, *user("a")]
-    assert "'system'" in error_of(api.post("/v1/chat/completions", messages=messages), 400)["message"]
+
+
+def test_past_media_that_the_model_cannot_get_become_notes_and_a_new_image_is_still_seen(api, site):
+    def score(*past):
+        messages = [*past, {"role": "assistant", "content": "I see."}, *user([input_image(data_url(png("red")))])]
+        answer = api.post("/v1/chat/completions", messages=messages, logprobs=True).raise_for_status().json()
+        return answer["usage"]["prompt_tokens"], answer["choices"][0]["logprobs"]["content"][0]["logprob"]
+
+    clip = {"type": "input_audio", "input_audio": {"data": base64.b64encode(CLIP.read_bytes()).decode()}}
+    for role, part, note in [
+        ("system", input_image(data_url(png("red"))), "The image was left out: you can't read it here."),
+        ("user", clip, "The audio was left out: you can't read it here."),
+        ("user", input_image(data_url(png("red")[:60])), "The image was left out: it could not be read."),
+        ("user", input_image(str(site.private / "red.png")), "The image was left out: it could not be read."),
+    ]:
+        expected = score({"role": role, "content": f"[{note}]"})
+        assert score({"role": role, "content": [part]}) == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_image_in_a_tools_result_is_seen(api):
+    def score(colour):
+        messages = talk("user:Look.", calling("c"), result("c", [input_image(data_url(png(colour)))]))
+        answer = api.post("/v1/chat/completions", messages=messages, logprobs=True).raise_for_status().json()
+        return answer["choices"][0]["logprobs"]["content"][0]["logprob"]
+
+    assert score("red") != pytest.approx(score("blue"), abs=1e-5)
 
 
 def test_a_bad_image_fails_only_its_own_request(api, threads):
