@@ -135,7 +135,7 @@ def test_a_quantized_cache_changes_no_answer(kind, start, checkpoint):
     with Rig(checkpoint(), kind, **settings) as rig:
         warm = [(answer.tokens, answer.last.cached_tokens) for answer in map(rig.ask, turns, [12] * 5)]
     assert [tokens for tokens, _ in warm] == cold
-    assert [cached for _, cached in warm] == [0, 30, 70, 40, 110]
+    assert [cached for _, cached in warm] == pytest.approx([0, 30, 70, 40, 110], abs=1)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -105,12 +105,12 @@ def test_answers_that_outgrow_the_room_together_take_turns_and_lose_nothing(wide
         assert order[-10:] == answers[-1:] * 10
 
 
-def test_cached_prompts_are_given_up_for_room_and_long_ones_are_saved(wide, tmp_path):
+def test_cached_prompts_are_given_up_for_room_and_are_saved(wide, tmp_path):
     with Rig(wide, store=tmp_path / "model", room_bytes=POOL_BYTES + 50 * MB) as rig:
-        first, second = prompt(260), prompt(260, 1)
+        first, second = prompt(280), prompt(280, 1)
         assert rig.ask(first, 1).tokens
         assert rig.ask(second, 1).tokens
-        assert rig.ask(first, 1).last.cached_tokens == 259
+        assert rig.ask(first, 1).last.cached_tokens == 279
         wait_for(lambda: {"op": "store", "event": "hit"} in rig.messages)
 
 

@@ -159,8 +159,8 @@ def test_forget_empties_memory_and_disk_and_what_is_running_is_not_kept(checkpoi
 
 def test_a_prompt_too_large_for_the_cache_in_memory_is_kept_on_disk(checkpoint, store):
     with Rig(checkpoint(num_hidden_layers=8), store=store, prompt_cache_bytes=1000) as rig:
-        assert rig.ask(prompt(270), 1).tokens
-        assert rig.ask(prompt(270), 1).last.cached_tokens == 269
+        assert rig.ask(prompt(300), 1).tokens
+        assert rig.ask(prompt(300), 1).last.cached_tokens == 299
 
 
 def test_an_answer_that_was_cancelled_just_before_the_save_is_saved(checkpoint, store):

@@ -235,7 +235,7 @@ class PromptCache:
             self._write([block for block in match.blocks if block in self._unwritten])
         on_disk = [block for block in match.blocks if block.data is None]
         first = match.path[0].data or self._load(match.path[0])
-        checkpoint = match.checkpoint and (match.checkpoint.data or self._load(match.checkpoint))
+        checkpoint = (match.checkpoint.data or self._load(match.checkpoint)) if match.checkpoint else None
         if first is None or (match.checkpoint and checkpoint is None):
             return None
         pieces = [(block, list(block.data.arrays)) for block in match.path if block.data is not None]
