@@ -7,6 +7,7 @@ import pytest
 from tests.support.models import SMOLLM
 from tests.support.peak import Peak, held_bytes
 from tests.support.router import wait_for
+from tests.workers.engine import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -89,3 +90,25 @@ def test_two_workers_that_grow_at_once_share_the_budget(router, threads):
     print(f"at rest {resting_bytes / MB:.0f} MB, peak {peak.bytes / MB:.0f} MB")
     assert resting_bytes + 50 * MB < peak.bytes <= 1.1 * 1800 * MB
     assert [router.model(name)["pid"] for name in entries] == pids
+
+
+def test_two_answers_that_outgrow_the_budget_together_both_get_all_their_tokens(router, threads, tmp_path):
+    """Each answer's state takes 64 MB at its end, and there is room for one and a half."""
+    entries = {name: {"model": str(tiny.build(tmp_path / name, **tiny.WIDE))} for name in "ab"}
+    start(router, 8000 * MB, **entries)
+    assert {chat(router, name, "Hello").status_code for name in entries} == {200}
+    router.client.delete("/api/prompts").raise_for_status()
+    pids = [router.model(name)["pid"] for name in entries]
+    budget_bytes = held_bytes(*pids) + 130 * MB
+    router.write(spare_workers=0, memory_budget=budget_bytes, models=entries)
+    wait_for(lambda: router.metric("memory_budget_bytes") == budget_bytes)
+
+    def ask(name):
+        body = {"model": name, "prompt": "Go", "max_tokens": 700, "ignore_eos": True, "temperature": 0}
+        return router.client.post("/v1/completions", json=body, timeout=600).raise_for_status().json()
+
+    with Peak(*pids) as peak:
+        together = list(threads.map(ask, entries))
+    assert [answer["usage"]["completion_tokens"] for answer in together] == [700, 700]
+    assert together[0]["choices"][0]["text"] == together[1]["choices"][0]["text"]
+    assert peak.bytes <= 1.05 * budget_bytes

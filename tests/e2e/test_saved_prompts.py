@@ -1,5 +1,6 @@
 """An eviction costs a load, and not the conversation: the cached tokens and the text are those without one."""
 
+import json
 import os
 
 import pytest
@@ -103,8 +104,8 @@ def test_a_cut_file_and_changed_weights_are_each_a_miss_with_the_right_answer(ro
     start(router, folder)
     first = say(router, messages)
     evict(router)
-    (file,) = stored(router)
-    os.truncate(file, file.stat().st_size // 2)
+    for file in stored(router):
+        os.truncate(file, file.stat().st_size // 2)
     assert say(router, messages) == first == (first[0], 0)
     wait_for(lambda: "it is cut short" in router.log)
 
@@ -137,3 +138,34 @@ def test_a_worker_killed_in_the_middle_of_a_save_leaves_no_entry(router, tmp_pat
     assert stored(router) == []
     assert "not saved" not in router.log, "the write failed, where it should have been cut off"
     assert say(router, messages) == first == (first[0], 0)
+
+
+def test_a_second_image_leaves_the_first_cached_where_images_are_cut_into_tiles(router, tmp_path):
+    def about(color):
+        return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(png(color))}}]}
+
+    (tmp_path / "tiny").mkdir()
+    settings = tiny_smolvlm(tmp_path / "tiny") / "preprocessor_config.json"
+    tiled = {"do_image_splitting": True, "size": {"longest_edge": 256}}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | tiled))
+    start(router, tmp_path / "tiny")
+    first = [about("red"), {"role": "assistant", "content": STORY}]
+    say(router, [*first, {"role": "user", "content": "And then?"}])
+    text, cached = say(router, [*first, about("blue")])
+    assert cached > 90
+    router.client.delete("/api/prompts").raise_for_status()
+    assert say(router, [*first, about("blue")]) == (text, 0)
+
+
+def test_a_key_is_never_lent_anothers_prompt(router, tmp_path):
+    models = {"model": {"model": str(tiny.build(tmp_path / "tiny"))}, "other": router.standin("other")}
+    router.start(key="first", max_resident_models=1, prefetch="off", api_keys=["first", "second"], models=models)
+
+    def cached_for(key, protocol=None):
+        router.client.headers["Authorization"] = f"Bearer {key}"
+        return say(router, [{"role": "user", "content": STORY}], protocol)[1]
+
+    assert cached_for("first") == 0
+    assert cached_for("first", Messages()) > len(STORY)
+    router.ask("other").raise_for_status()
+    assert (cached_for("second", Responses()), cached_for("first") > len(STORY)) == (0, True)
