@@ -31,6 +31,7 @@ _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number", "boolean"]})
 NUMBER_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "n", "speed", "pitch", "dimensions", "top_n"}
 NUMBER_FIELDS |= {"max_tokens", "max_completion_tokens", "max_output_tokens", "thinking_budget", "top_logprobs"}
 NUMBER_FIELDS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+NUMBER_FIELDS |= {"context_length", "prompt_cache_bytes", "prompt_cache_size"}  # options that the router reads too
 _SWITCH_FIELDS = {"enable_thinking", "stream", "parallel_tool_calls", "word_timestamps", "return_documents"}
 _NUMBER = re.compile(r"[-+]?(\d{1,20}\.?|\d{0,20}\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
 
@@ -128,7 +129,7 @@ Apis = Annotated[
 
 
 def _typed(fields: dict[str, Any]) -> dict[str, Any]:
-    """Well-known request fields get their type however it is written: `"2000"`, `.7`, `off`, or by a variable."""
+    """Well-known defaults and options get their type however it is written: `"2000"`, `.7`, `off`, or by a variable."""
     typed = dict(fields)
     for name, value in fields.items():
         word = value.strip().lower() if isinstance(value, str) else ""
@@ -136,7 +137,7 @@ def _typed(fields: dict[str, Any]) -> dict[str, Any]:
             typed[name] = int(word) if word.lstrip("+-").isdigit() else float(word)
         elif name in _SWITCH_FIELDS and word in (*_ON, *_OFF, "0"):
             typed[name] = word in _ON
-        elif name == "chat_template_kwargs" and isinstance(value, dict):
+        elif name in ("chat_template_kwargs", "chat_template_args") and isinstance(value, dict):
             typed[name] = _typed(value)
     return typed
 
@@ -150,9 +151,9 @@ def _aliases(value: Any) -> Any:
     return {name: {} for name in names}
 
 
-RequestFields = Annotated[dict[str, Any], AfterValidator(_typed)]
+TypedFields = Annotated[dict[str, Any], AfterValidator(_typed)]
 Aliases = Annotated[
-    dict[str, RequestFields],
+    dict[str, TypedFields],
     BeforeValidator(_aliases),
     WithJsonSchema({"type": ["array", "object", "string"], "additionalProperties": {"type": ["object", "null"]}}),
 ]
@@ -240,7 +241,7 @@ class Entry(Tuning):
     """A branch, tag or commit on the hub."""
     aliases: Aliases = {}
     """Other names for the same worker: a list, or a mapping from each name to its request defaults."""
-    defaults: RequestFields = {}
+    defaults: TypedFields = {}
     """Request fields to add where the client sends none."""
     system: str | None = None
     """The system prompt of a conversation that has none. An alias may have its own."""
@@ -254,7 +255,7 @@ class Entry(Tuning):
     """A worker that grows past this is drained and replaced."""
     env: Environment = {}
     """Environment variables for the worker."""
-    options: dict[str, Any] = {}
+    options: TypedFields = {}
     """Settings for the built-in worker's backend."""
     health_path: str = "/health"
     """The route that answers 200 once a `command` is ready."""

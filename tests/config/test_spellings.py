@@ -199,3 +199,22 @@ def test_a_well_known_default_has_its_type_however_it_is_written(read):
     numbers = {"max_tokens": 2000, "seed": 9007199254740993, "temperature": 0.7}
     assert entry.defaults == numbers | {"enable_thinking": False, "stop": "2000", "language": "no"}
     assert entry.aliases["b"] == {"top_p": 0.9, "chat_template_kwargs": {"enable_thinking": False}}
+
+
+def test_a_well_known_option_has_its_type_however_it_is_written(read):
+    text = """
+        models:
+          a:
+            model: a/b
+            options:
+              context_length: ${CONTEXT}
+              prompt_cache_bytes: "0"
+              chat_template_args: {enable_thinking: off}
+              voice: "7"
+        """
+    assert read(text, {"CONTEXT": "4096"}).models["a"].entry.options == {
+        "context_length": 4096,
+        "prompt_cache_bytes": 0,
+        "chat_template_args": {"enable_thinking": False},
+        "voice": "7",
+    }
