@@ -1,3 +1,0 @@
-"""Moved to `router.models.sources.hub`."""
-
-from router.models.sources.hub import *  # noqa: F403

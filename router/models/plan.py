@@ -1,3 +1,0 @@
-"""Moved to `router.models.sizing`."""
-
-from router.models.sizing import *  # noqa: F403
