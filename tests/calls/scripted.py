@@ -7,6 +7,7 @@
     {"exit": n}      end the process                    {"count": path}   add one character to this file
     {"unless": path, "send": "text"}   if this file doesn't exist, send the text and stop there
     {"listen": 1}    wait until more arrives on this connection, or the router closes it
+    {"sleep": s}     wait this long                     {"take": path}    wait for this file, and delete it
 
 With an `X-Unread` header, the request's body is left unread.
 """
@@ -34,9 +35,13 @@ class Handler(socketserver.StreamRequestHandler):
                     self.wfile.write(step.encode("latin-1"))
                 case {"pad": size}:
                     self.wfile.write(b"x" * size)
-                case {"wait": path}:
+                case {"wait": path} | {"take": path}:
                     while not os.path.exists(path):
                         time.sleep(0.01)
+                    if "take" in step:
+                        os.remove(path)
+                case {"sleep": seconds}:
+                    time.sleep(seconds)
                 case {"listen": _}:
                     self.rfile.read(1)
                 case {"echo": _}:

@@ -45,6 +45,14 @@ def standin_server(router):
     return _server([sys.executable, STANDIN, "--port", "0", "--name", "remote", "--events", router.events_path])
 
 
+def impatient_program(folder, silence_seconds):
+    """An `mlx-swap` that gives a sign of life after a shorter silence."""
+    lines = ["import router.api.client, router.cli", f"router.api.client.SILENCE_SECONDS = {silence_seconds}"]
+    (program := folder / "impatient").write_text("\n".join([f"#!{sys.executable}", *lines, "router.cli.main()"]))
+    program.chmod(0o700)
+    return str(program)
+
+
 def script(*steps):
     return {"X-Script": json.dumps(steps)}
 

@@ -49,3 +49,16 @@ def test_an_unload_waits_for_the_utterance_under_way_and_then_closes_with_1013(r
         assert unloading.result().status_code == 204
         assert wait_for(lambda: socket.close_code) == 1013
     assert (words(transcript), socket.subprotocol) == (CLIP_WORDS, "realtime")
+
+
+@pytest.mark.parametrize("model", [None, "whisper", "gpt-4o-transcribe"])
+def test_a_transcription_session_takes_its_model_from_its_update_or_the_default(router, model):
+    with open_socket(router, "/v1/realtime?intent=transcription") as socket:
+        assert json.loads(socket.recv(60))["type"] == "session.created"
+        audio = {"format": {"type": "audio/pcm", "rate": RATE}, "transcription": {"model": model}}
+        session = {"type": "transcription", "audio": {"input": audio | {"turn_detection": None}}}
+        socket.send(json.dumps({"type": "session.update", "session": session}))
+        socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": base64.b64encode(SAMPLES).decode()}))
+        socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
+        assert json.loads(socket.recv(300))["type"] == "session.updated"
+        assert words(wait_for(lambda: json.loads(socket.recv(300)).get("transcript"), 300)) == CLIP_WORDS

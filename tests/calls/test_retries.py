@@ -52,6 +52,23 @@ def test_queue_timeout_bounds_all_of_a_requests_tries_together(router):
     assert error_of(answer) == (503, "queue_timeout")
 
 
+def test_a_request_that_one_worker_keeps_handing_back_is_refused_in_the_end(router):
+    answer = router.client.post(CHAT, json={"model": "scripted"}, headers=script(HANDED_BACK))
+    assert error_of(answer) == (503, "handed_back")
+
+
+def test_a_request_that_costs_each_worker_its_life_is_given_to_three_at_most(router, threads, tmp_path):
+    steps = script({"count": str(tries := tmp_path / "tries")}, {"take": str(gate := tmp_path / "gate")}, HANDED_BACK)
+    answer = threads.submit(router.client.post, CHAT, json={"model": "scripted"}, headers=steps)
+    for number in 1, 2, 3:
+        wait_for(lambda: tries.exists() and len(tries.read_text()) == number)  # noqa: B023
+        router.unload("scripted", wait="false")
+        router.wait_until("scripted", state="draining")
+        gate.touch()
+        wait_for(lambda: not gate.exists())
+    assert (error_of(answer.result()), tries.read_text()) == ((503, "handed_back"), "xxx")
+
+
 @pytest.mark.parametrize("method", ["GET", "PUT", "DELETE", "POST"])
 def test_a_request_that_the_worker_has_seen_is_never_sent_again(router, tmp_path, method):
     steps = script({"count": str(tries := tmp_path / "tries")})

@@ -9,10 +9,13 @@ import pytest
 from router.calls.reading import keep_alive_seconds
 from router.errors import ApiError
 from router.pool.endpoint import Endpoint
-from tests.calls.support import error_of, exchange, head, headers_seen, shared_router, standin_server
+from tests.calls.support import error_of, exchange, head, headers_seen, open_socket, shared_router, standin_server
 from tests.support.router import CHAT
+from workers.contract.protocol import KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER
 
 ODD_NAME = "Org/My Model:Q4_K+é"
+ALL_APIS = ["chat", "responses", "messages", "ollama"]
+HI = {"role": "user", "content": "Hi"}
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +26,7 @@ def router(tmp_path_factory):
             "local": router.standin("local", aliases=["org", "org/deep"]),
             "tts": {"url": url, "defaults": {"voice": "heart", "speed": 0.9}, "aliases": voices},
             "renamed": {"url": f"{url}/base/v1/", "upstream_model": "theirs", "api_key": "their-key"},
+            "told": {"url": url, "system": "Be kind.", "apis": ALL_APIS, "aliases": {"pirate": {"system": "Arr é"}}},
             ODD_NAME: {"url": f"{url}/odd"},
             "twin": {"url": f"{url}/lower"},
             "TWIN": {"url": f"{url}/upper"},
@@ -202,3 +206,87 @@ def test_keep_alive_takes_seconds_or_a_duration(value, seconds):
 def test_any_other_keep_alive_is_refused(value):
     with pytest.raises(ApiError, match="keep_alive"):
         keep_alive_seconds(value)
+
+
+@pytest.mark.parametrize(
+    "path", ["/chat/completions", "/completions", "/embeddings", "/responses", "/audio/speech", "/images/generations"]
+)
+def test_openais_routes_work_without_v1(router, path):
+    assert router.client.post(f"{path}?a=%2F", json={"model": "local"}).json()["path"] == f"/v1{path}?a=%2F"
+
+
+def test_so_do_its_listings_streams_large_uploads_and_sockets(router):
+    assert router.client.get("/models/local").json()["id"] == router.client.get("/models").json()["data"][0]["id"]
+    assert router.client.post("/chat/completions", json={"model": "local", "chunks": 2}).text.endswith("[DONE]\n\n")
+    upload = router.client.post("/audio/transcriptions", data={"model": "local"}, files={"file": bytes(3 * 10**6)})
+    assert upload.json()["size"] > 3 * 10**6
+    with open_socket(router, "/realtime?model=local") as socket:
+        socket.send("describe")
+        assert json.loads(socket.recv(60))["path"] == "/v1/realtime?model=local"
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        *("POST /v1/files", "GET /v1/files/file-1/content", "POST /files", "POST /v1/batches", "GET /v1/vector_stores"),
+        *("POST /v1/messages/batches", "GET /v1/responses/resp_1", "POST /v1/conversations"),
+    ],
+)
+def test_an_api_of_stored_objects_is_said_not_to_be_served(router, route):
+    response = router.client.request(*route.split())
+    assert error_of(response) == (404, "unsupported_api") and "doesn't serve" in response.text
+
+
+def test_a_named_server_is_asked_for_its_own_stored_objects(router):
+    assert router.client.get("/v1/files?model=local").json()["path"] == "/v1/files?model=local"
+
+
+@pytest.mark.parametrize(("name", "system"), [("told", "Be kind."), ("pirate", "Arr é")])
+def test_a_conversation_without_a_system_prompt_gets_that_of_its_name(router, name, system):
+    def seen(path, **fields):
+        return body_seen(router.client.post(path, json={"model": name, **fields}))
+
+    for path in CHAT, "/api/chat", "/tokenize":
+        assert seen(path, messages=[HI])["messages"] == [{"role": "system", "content": system}, HI]
+    assert seen("/v1/messages", messages=[HI])["system"] == system
+    assert seen("/v1/responses", input="Hi", instructions=None)["instructions"] == system
+    assert seen("/api/generate", prompt="Hi", system="")["system"] == system
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": [{"role": "system", "content": "Mine."}, HI]}),
+        (CHAT, {"messages": [HI, {"role": "developer", "content": "Mine."}]}),
+        (CHAT, {"messages": []}),
+        (CHAT, {"messages": "Hi"}),
+        ("/v1/messages", {"system": [{"type": "text", "text": "Mine."}], "messages": [HI]}),
+        ("/v1/responses", {"input": [{"role": "developer", "content": "Mine."}, HI]}),
+        ("/v1/responses", {"instructions": "Mine.", "input": "Hi"}),
+        ("/api/generate", {"prompt": "Hi", "raw": True}),
+        ("/api/generate", {"prompt": "Hi", "system": "Mine."}),
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/embeddings", {"input": ["Hi"]}),
+    ],
+)
+def test_any_other_request_gets_no_system_prompt(router, path, fields):
+    assert body_seen(router.client.post(path, json={"model": "told", **fields})) == {"model": "told", **fields}
+
+
+def test_a_system_message_is_found_anywhere_in_a_large_body_but_not_inside_a_value(router):
+    def added_bytes(last):
+        raw = json.dumps({"model": "told", "messages": [{"role": "user", "content": "a, " * 50_000}] * 10 + [last]})
+        return router.client.post(CHAT, content=raw).json()["size"] - len(raw)
+
+    assert added_bytes({"content": "b " * 50_000, "role": "system"}) == 0
+    nested = {"role": "user", "content": [{"role": "system", "text": '{"role": "system"}'}]}
+    assert added_bytes(nested) == len('{"role": "system", "content": "Be kind."},')
+
+
+def test_the_headers_that_are_the_routers_to_set_never_come_from_a_client(router):
+    own = dict.fromkeys((KEY_HEADER, MODEL_HEADER.upper(), PRIORITY_HEADER.lower()), "mine")
+    for path in CHAT, "/upstream/local/x":
+        assert "mine" not in headers_seen(router.client.post(path, json={"model": "local"}, headers=own)).values()
+    with open_socket(router, "/v1/realtime?model=local", additional_headers=own) as socket:
+        socket.send("describe")
+        assert "mine" not in json.loads(socket.recv(60))["headers"].values()

@@ -223,3 +223,27 @@ def test_a_first_message_without_a_usable_model_gets_an_error_and_1008(shared, f
         socket.send(first)
         [message], frame = ending(socket)
     assert (json.loads(message)["error"]["code"], frame.code) == (code, 1008)
+
+
+@pytest.mark.parametrize(
+    "session",
+    [
+        lambda model: {"audio": {"input": {"transcription": {"model": model}}}},
+        lambda model: {"input_audio_transcription": {"model": model}},
+    ],
+    ids=["present", "beta"],
+)
+def test_a_transcription_session_reaches_the_model_that_its_update_names(shared, session):
+    with open_socket(shared, "/v1/realtime?intent=transcription") as socket:
+        assert json.loads(socket.recv(60))["type"] == "session.created"
+        socket.send(json.dumps({"type": "session.update", "session": session("renamed")}))
+        socket.send("early")
+        assert (json.loads(socket.recv(60))["session"], socket.recv(60)) == (session("theirs"), "early")
+
+
+@pytest.mark.parametrize(("session", "code"), [({}, "missing_model"), ({"model": "whisper-1"}, "model_not_found")])
+def test_a_transcription_session_with_no_usable_model_and_no_default_is_told_so(shared, session, code):
+    with open_socket(shared, "/v1/realtime?intent=transcription") as socket:
+        socket.send(json.dumps({"type": "session.update", "session": session}))
+        (_, error), close = ending(socket)
+    assert (json.loads(error)["error"]["code"], close.code) == (code, 1008)

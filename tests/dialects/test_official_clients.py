@@ -7,10 +7,12 @@ import ollama
 import openai
 import pytest
 
-from tests.dialects.protocols import MESSAGES, RESPONSES, Clients, Said, post, said, user
-from tests.support.router import Router
+from router.calls.caller import key_digest
+from tests.dialects.protocols import MESSAGES, OLLAMA, PROTOCOLS, RESPONSES, Clients, Said, post, said, user
+from tests.support.router import CHAT, Router
 from tests.workers.chat import scripted
 from tests.workers.chat.scripted import HELLO
+from workers.contract.protocol import KEY_HEADER
 
 CALLS = (("weather", {"city": "Paris"}), ("weather", {"city": "Rome"}))
 
@@ -152,3 +154,50 @@ def test_the_workers_refusal_comes_before_any_stream(served, protocol, stream):
 @pytest.mark.slow
 def test_an_answer_with_no_limit_runs_to_the_end_of_the_context(clients):
     assert clients.openai.responses.create(model="m", input="[forever]").usage.output_tokens > 4900
+
+
+ODD_OPTIONS = [
+    {"mirostat": 2, "mirostat_tau": 5, "tfs_z": 0.9, "penalize_newline": True, "num_ctx": -1, "made_up": [1]},
+    {"temperature": -1, "top_k": -5, "top_p": 2, "min_p": -1, "typical_p": 0, "seed": -7, "num_predict": -2},
+    {"temperature": 1000, "top_k": 10**9, "top_p": 0, "min_p": 5, "typical_p": 9, "seed": 2**70, "num_predict": 3.0},
+    {"repeat_penalty": 0, "repeat_last_n": -1, "presence_penalty": 500, "frequency_penalty": -500, "num_predict": 3},
+    {"repeat_penalty": -1, "repeat_last_n": 0, "stop": ["", "never"]},
+    {"repeat_penalty": 1.1, "repeat_last_n": -9, "stop": [f"<stop {number}>" for number in range(64)]},
+    {"top_k": 0, "num_predict": 10**9, "temperature": None, "stop": []},
+]
+
+
+@pytest.mark.parametrize("options", ODD_OPTIONS)
+def test_a_worker_answers_whatever_options_ollama_takes(served, options):
+    for path, fields in {"/api/chat": {"messages": user("[hello]")}, "/api/generate": {"prompt": "[hello]"}}.items():
+        response = served.client.post(path, json={"model": "m", "stream": False, "options": options, **fields})
+        assert response.json().get("done"), response.text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"think": level} for level in (True, False, "low", "max")),
+        {"format": "", "tools": [], "keep_alive": -1, "options": None},
+        {"tools": [{"type": "", "function": {"name": "f", "parameters": {"type": "", "required": None}}}]},
+    ],
+)
+def test_a_worker_answers_whatever_fields_ollamas_clients_send(served, fields):
+    assert said(served, OLLAMA, "m", "[hello]", **fields).text == HELLO
+
+
+def test_a_prompt_is_cached_for_its_own_key_whatever_header_another_sends(router, tmp_path):
+    model = {"model": str(scripted.build(tmp_path / "model")), "kind": "chat", "options": {"temp": 0}}
+    router.start(models={"m": model}, api_keys=["owner", "other"], spare_workers=0)
+
+    def cached_tokens(key, path, body, read):
+        headers = {"Authorization": f"Bearer {key}", KEY_HEADER: key_digest("owner")}
+        return read(router.client.post(path, json={"model": "m", **body}, headers=headers).raise_for_status().json())
+
+    def in_chat(answer):
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    asks = [(each.path, each.body(f"{each.name * 100}[hello]"), each.cached_tokens) for each in PROTOCOLS]
+    asks.append((CHAT, {"messages": user(f"{'chat' * 150}[hello]")}, in_chat))
+    for ask in asks:
+        assert [cached_tokens(key, *ask) > 0 for key in ("owner", "other", "owner")] == [False, False, True]

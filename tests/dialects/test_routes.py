@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from router.api.dialects.store import Ring
+from tests.calls.support import impatient_program
 from tests.dialects.protocols import (
     MESSAGES,
     OLLAMA,
@@ -27,11 +28,6 @@ from tests.dialects.protocols import (
 )
 from tests.support.router import Router, wait_for
 
-IMPATIENT = f"""#!{sys.executable}
-import router.api.client, router.cli
-router.api.client.SILENCE_SECONDS = 0.2
-router.cli.main()
-"""
 GUEST, BOUNDED = {"Authorization": "Bearer guest"}, {"Authorization": "Bearer bounded"}
 
 
@@ -156,11 +152,8 @@ def test_a_client_that_leaves_frees_the_worker(served, protocol):
 
 @pytest.mark.slow
 def test_a_stream_that_is_loading_queued_or_reading_gets_signs_of_life_and_then_its_answer_or_error(router, threads):
-    (program := router.folder / "impatient").write_text(IMPATIENT)
-    program.chmod(0o700)
-    router.start(
-        program=str(program), models={"m": chat_server(router.folder) | {"max_concurrency": 1}}, spare_workers=0
-    )
+    models = {"m": chat_server(router.folder) | {"max_concurrency": 1}}
+    router.start(program=impatient_program(router.folder, 0.2), models=models, spare_workers=0)
 
     def listen(protocol, text):
         body = {"model": "m", **protocol.body(text, stream=True)}
