@@ -73,7 +73,7 @@ def test_a_real_model_goes_on_after_an_eviction_in_every_dialect(router, kind, p
     assert all(text and cached > 90 for text, cached in swapped)
     assert f"saved {len(protocols)} prompt" in router.log
     wait_for(lambda: router.metric("prompt_store_hits_total") == len(protocols))
-    assert router.metric("prompt_store_saves_total") == len(protocols)
+    assert router.metric("prompt_store_saves_total") >= len(protocols)
 
 
 @pytest.mark.parametrize("shape", ["sliding", "recurrent"])

@@ -83,7 +83,7 @@ class Preparer:
                 continue
             if not len(places):
                 return None
-            shares = _runs(places)
+            shares = _runs(places) if len(digests) > 1 else [places]
             if kind == "image" and prompt.media.image_tokens:
                 shares = np.split(places, np.cumsum(prompt.media.image_tokens)[:-1])
             # Some models mark a video's frames as images. A token that may stand for any medium is named after all.
