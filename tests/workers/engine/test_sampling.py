@@ -54,6 +54,8 @@ def draws(count=400, recent=(5,), **settings):
         ({"top_p": 1e-9}, {0}),
         ({"temperature": 1e-30}, {0}),
         ({"top_k": 2}, {0, 1}),
+        ({"top_k": 3, "top_p": 0.75}, {0, 1, 2}),
+        ({"top_k": 3, "top_p": 0.6}, {0, 1}),
         ({"min_p": 0.2}, {0, 1, 2, 3}),
         ({"min_p": 1.0}, {0}),
         ({"typical_p": 0.2}, {1}),

@@ -79,8 +79,13 @@ class Chooser:
     def draw(self, logprobs: Any) -> Any:
         if self.is_greedy:
             return mx.argmax(logprobs)
-        key = mx.random.key(self._random.getrandbits(63))
-        return mx.random.categorical(self._filtered(logprobs) / self._sampler.temperature, key=key)
+        sampler, key = self._sampler, mx.random.key(self._random.getrandbits(63))
+        needs_all = sampler.top_n_sigma or sampler.p_less or sampler.typical_p < 1 or sampler.xtc_probability
+        if needs_all or not 0 < sampler.top_k < logprobs.size:
+            return mx.random.categorical(self._filtered(logprobs) / sampler.temperature, key=key)
+        # The other filters leave the same tokens if `top_k` comes first, and then have few to sort.
+        likely = _likeliest(logprobs, sampler.top_k)
+        return likely[mx.random.categorical(self._filtered(logprobs[likely]) / sampler.temperature, key=key)]
 
     def _filtered(self, logprobs: Any) -> Any:
         """In mlx-lm's order. Each filter leaves at least one token."""
