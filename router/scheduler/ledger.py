@@ -35,8 +35,10 @@ class Ledger:
         growth.waiting, growth.all_wait = event.waiting, all_wait
         if event.size_bytes < charge.allowed_bytes:
             charge.measured_bytes = min(charge.measured_bytes, event.size_bytes)
+            growth.has_made_way |= charge.told is not None and charge.told.make_way
             if growth.emptied_at < math.inf:
                 growth.emptied_at = now + EMPTYING_SECONDS
+        growth.has_made_way &= all_wait and event.least_bytes > min(event.size_bytes, charge.allowed_bytes)
         charge.growth, size_bytes = growth, min(event.size_bytes, charge.total_bytes)
         # It turns its own cache into room for its work, so only the rest can go to others.
         self._lower(model, charge, size_bytes, min(event.cached_bytes, size_bytes - event.least_bytes))
@@ -94,15 +96,13 @@ class Ledger:
             was_within = table.charged_bytes <= table.limits.budget_bytes
             charge.allowed_bytes, growth.emptied_at = plan.grants[model], math.inf
             if charge.allowed_bytes >= growth.least_bytes:
-                growth.waiting_since = table.now
+                growth.waiting_since, growth.has_made_way = table.now, False
             if was_within and (over_bytes := table.charged_bytes - table.limits.budget_bytes) > 0:
                 message = f"{model.name} goes {format_size(over_bytes)} over the budget to finish an answer"
                 agenda.commands.append(Notice(f"{message}, since an answer that was set aside keeps its process"))
         elif growth.emptied_at > table.now:
-            is_making_way = model in plan.making_way
-            growth.emptied_at = (
-                min(growth.emptied_at, table.now + LONGEST_EMPTYING_SECONDS) if is_making_way else math.inf
-            )
+            seconds = EMPTYING_SECONDS if growth.has_made_way else LONGEST_EMPTYING_SECONDS
+            growth.emptied_at = min(growth.emptied_at, table.now + seconds) if model in plan.making_way else math.inf
             agenda.replan_at = min(agenda.replan_at, growth.emptied_at)
 
     def _lower(self, model: Model, charge: Charge, size_bytes: int, cached_bytes: int) -> None:

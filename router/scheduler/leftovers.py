@@ -80,7 +80,9 @@ class Leftovers:
             return
         for model, worker in staying.items():
             charge = worker.charge
-            if not charge.growth or charge.shed_at < math.inf or model in plan.making_way or model in plan.promised:
+            if not charge.growth or charge.growth.has_made_way or charge.shed_at < math.inf:
+                continue
+            if model in plan.making_way or model in plan.promised:
                 continue
             has_bytes = max(charge.total_bytes, plan.grants.get(model, 0))
             kept_bytes = max((size for other, size in unplaced.items() if other is not model), default=0)

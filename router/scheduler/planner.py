@@ -26,6 +26,8 @@ CHECK_SECONDS = 2.0
 # A load of unknown size waits for another such load, but no longer than this.
 UNKNOWN_SIZE_WAIT_SECONDS = 10.0
 SLOW_DRAIN_SECONDS = 5.0
+# Growth may fill the budget to the byte, and measured sizes drift. No model is evicted for this share of it.
+DRIFT_SHARE = 0.01
 # A worker's other requests may be stuck behind the one that waits for memory, without its having counted them. So it
 # is also taken to be held up when none has ended for this long.
 STANDSTILL_SECONDS = 30.0
@@ -73,7 +75,7 @@ class _Planner:
         for waiter in list(self._held_up.values()):
             self._place_growth(waiter)
             account.budget_bytes = table.limits.budget_bytes  # if it was let past the budget, nobody else is
-        if is_overgrown := account.needed_bytes > account.budget_bytes:
+        if is_overgrown := self._is_over_budget(DRIFT_SHARE):
             self._return_to_budget()
         front = table.line[:LOOKAHEAD]
         for waiter in front:
@@ -289,11 +291,11 @@ class _Planner:
             self._take_back_growth_of_pins(waiter, need, candidates)
             return False
         plan.blockers[model] = chosen
-        if plan.awaits(victims.claims_at(table, waiter, chosen)):
+        if plan.awaits(victims.claims_at(table, waiter, chosen, self._held_up)):
             # Workers that are busy with lower work need not be waited for, so see whether those would do.
             lower = [each for each in candidates if victims.outranks(waiter, each) or victims.is_idle(each)]
             chosen = self._choose.cheapest(lower, need) if lower else None
-            if chosen is None or plan.awaits(victims.claims_at(table, waiter, chosen)):
+            if chosen is None or plan.awaits(victims.claims_at(table, waiter, chosen, self._held_up)):
                 if model.checked_at < waiter.since:
                     self._require_check(waiter)  # now, so that a victim can be taken the moment that it is idle
                 return False
@@ -337,7 +339,7 @@ class _Planner:
         freed_bytes = sum(growths[pin] for pin in pins) + sum(self._sizes[each] for each in candidates)
         if pins and len(candidates) >= need.slots and freed_bytes >= need.size_bytes:
             self._plan.blockers[waiter.model] = pins
-            if not self._plan.awaits(victims.claims_at(self._table, waiter, pins)):
+            if not self._plan.awaits(victims.claims_at(self._table, waiter, pins, self._held_up)):
                 cause = Cause(Reason.BUDGET, f"to give back its growth for {waiter.model.name}")
                 for pin in pins:
                     self._keep_draining(waiter, pin, cause)
@@ -348,11 +350,18 @@ class _Planner:
             self._evict(None, chosen, Cause(Reason.PRESSURE, f"with {format_size(system.available_bytes)} available"))
             self._plan.evicted_for_pressure = chosen[0]
 
+    def _is_over_budget(self, tolerated_share: float) -> bool:
+        """The share is tolerated only while some worker has growth, which it will give back."""
+        needed_bytes, budget_bytes = self._account.needed_bytes, self._account.budget_bytes
+        if needed_bytes <= budget_bytes:
+            return False
+        has_growth = any(worker.charge.growth for worker in self._workers.values())
+        return not has_growth or needed_bytes > budget_bytes * (1 + tolerated_share)
+
     def _return_to_budget(self) -> None:
         account, cause = self._account, Cause(Reason.BUDGET, "as workers outgrew the budget")
         self._evict(None, self._choose.idle(self._unclaimed, account.needed_bytes - account.budget_bytes), cause)
-        is_estimated = any(worker.charge.growth for worker in self._workers.values())
-        if account.needed_bytes > account.budget_bytes * (1 + OVERSHOOT_SHARE * is_estimated):
+        if self._is_over_budget(OVERSHOOT_SHARE):
             serving = [model for model in self._unclaimed if model.state is not State.LOADING]
             self._evict(None, self._choose.cheapest(serving, self._need(0, 0)) or [], cause)
 

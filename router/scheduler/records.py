@@ -24,6 +24,7 @@ class Growth:
     waiting: int = 0  # its requests that wait for memory
     all_wait: bool = False  # those were all that it had when it asked
     waiting_since: float = 0.0
+    has_made_way: bool = False  # it gave up memory for another, and can use none until it has its least
     emptied_at: float = math.inf  # from then on, making way has freed all that it will
     first_lease: int | None = None  # while it holds this one, it goes before older requests
 

@@ -1,7 +1,7 @@
 """Which workers a waiter may evict, how long it lets them go on first, and which of them go. These only ask."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from enum import IntEnum
 
 from router.scheduler.forecast import Demand
@@ -87,15 +87,16 @@ def outranks(waiter: Waiter, victim: Model) -> bool:
     return False
 
 
-def claims_at(table: Table, waiter: Waiter, chosen: list[Model]) -> float:
+def claims_at(table: Table, waiter: Waiter, chosen: list[Model], held_up: Container[Model]) -> float:
     """From then on, the room of these victims is kept for the waiter."""
     busy = [victim for victim in chosen if not is_idle(victim)]
     if not busy:
         return -math.inf
-    seconds = 0.0 if all(outranks(waiter, victim) for victim in busy) else _fair_wait(table, waiter, busy)
-    if waiter.purpose is Purpose.HELD_UP:
-        seconds = max(seconds, SHORTEST_GROWTH_WAIT_SECONDS)
-    return waiter.fair_wait_from + seconds
+    is_held_up = waiter.purpose is Purpose.HELD_UP
+    # Two workers that wait for each other would both stand still through `fair_wait`.
+    is_due = all(outranks(waiter, victim) or (is_held_up and victim in held_up) for victim in busy)
+    seconds = 0.0 if is_due else _fair_wait(table, waiter, busy)
+    return waiter.fair_wait_from + max(seconds, SHORTEST_GROWTH_WAIT_SECONDS * is_held_up)
 
 
 def serves_backlog_until(table: Table, waiter: Waiter, victim: Model) -> float:

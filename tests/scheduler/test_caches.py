@@ -99,8 +99,8 @@ def test_under_pressure_a_cache_goes_before_any_model():
     assert (world.process("a").shed > 0, world.stops) == (True, [])
 
 
-def both_held_up(budget, least):
-    world = World(profile("old", 2), profile("young", 2), budget_bytes=budget * GB)
+def both_held_up(budget, least, **limits):
+    world = World(profile("old", 2), profile("young", 2), budget_bytes=budget * GB, **limits)
     tickets = [world.run("old")]
     world.wait(0.1)
     tickets.append(world.run("young"))
@@ -180,3 +180,31 @@ def test_the_bare_process_of_a_pinned_model_holds_up_no_answer_for_good():
         world.want(name, 6, waiting=1)
     play(world, 30)
     assert sorted(process.expected for process in world.processes.values()) == [BARE_GB * GB, 6 * GB]
+
+
+def test_workers_that_wait_for_each_other_do_not_stand_still_through_fair_wait():
+    world, *_ = both_held_up(budget=6, least=5, fair_wait_seconds=60)
+    assert world.process("young").allow.make_way
+
+
+def test_growth_that_took_all_free_room_costs_no_model_when_a_measured_size_drifts():
+    world = World(profile("idle", 2), profile("a", 2), budget_bytes=10 * GB)
+    world.use("idle")
+    world.run("a")
+    assert world.want("a", 20, least=3).size_bytes == 8 * GB
+    world.sample(idle=2.01)
+    assert not world.stops
+    world.sample(idle=2.5)
+    assert world.stops == [("idle", "budget")]
+
+
+def test_a_worker_that_made_way_gets_no_scraps_and_is_not_waited_for_again():
+    world, *_ = both_held_up(budget=6, least=5.5)
+    for process in world.processes.values():
+        process.has_begun = True
+    play(world, 6)
+    world.want("old", 5.5)
+    assert world.want("young", 6, waiting=1, least=5.5).size_bytes == BARE_GB * GB
+    world.want("old", 6, waiting=1)
+    play(world, 20)
+    assert world.process("young").expected == 5.5 * GB
