@@ -21,7 +21,7 @@ from router.calls.json_body import JsonBody, read_json
 from router.errors import ApiError
 from router.pool.endpoint import BROKEN
 from router.pool.lease import Lease
-from router.pool.slots import slots_for
+from router.pool.llama_slots import slots_for
 from workers.contract.kinds import KINDS, REQUIRED_FIELDS
 from workers.contract.protocol import HANDED_BACK_HEADER, KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER
 

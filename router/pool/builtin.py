@@ -17,7 +17,7 @@ from router.models import blas
 from router.models.sizing import LoadPlan
 from router.pool.endpoint import Endpoint
 from router.pool.store import SaveTotals
-from router.pool.worker import Surroundings, Worker
+from router.pool.worker import Context, Worker
 from router.processes.channel import Channel
 from router.processes.launcher import PYTHON_MODULE
 from router.processes.output import Output
@@ -34,8 +34,8 @@ _ENVIRONMENT = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "HF_HUB_DISABLE_PROGRE
 class BuiltinWorker(Worker):
     asks_for_memory = True
 
-    def __init__(self, worker_id: int, around: Surroundings, output: Output) -> None:
-        super().__init__(worker_id, around, output)
+    def __init__(self, worker_id: int, context: Context, output: Output) -> None:
+        super().__init__(worker_id, context, output)
         self._channel: Channel | None = None
         self._folder: Path | None = None
         self._ready = asyncio.Event()
@@ -60,7 +60,7 @@ class BuiltinWorker(Worker):
         self._channel = Channel(self._take_line)
         with self._channel.far_end as theirs:
             command, passed = [*PYTHON_MODULE, "workers", str(theirs.fileno())], [theirs.fileno()]
-            self.process = Process(self.around.launcher, self.owner, command, env, cwd, self.take_lines, passed)
+            self.process = Process(self.context.launcher, self.owner, command, env, cwd, self.take_lines, passed)
 
     def has_imported(self, targets: list[ImportTarget]) -> bool:
         return self.warmed and self._imports.issuperset(targets)
@@ -78,9 +78,9 @@ class BuiltinWorker(Worker):
             self.spawn(plan.model.base, plan.model.entry.env, blas.is_wanted(plan.model))
 
     async def load(self, plan: LoadPlan) -> None:
-        model, entry, store = plan.model, plan.model.entry, self.around.store
+        model, entry, store = plan.model, plan.model.entry, self.context.store
         assert plan.located.kind
-        self._folder = self.around.launcher.make_folder(self.owner)
+        self._folder = self.context.launcher.make_folder(self.owner)
         socket_path = str(self._folder / "http.sock")
         self.endpoint = Endpoint.unix(socket_path)
         prompts = await store.folder_for(model.name) if _saves_prompts(plan) else None
@@ -134,7 +134,7 @@ class BuiltinWorker(Worker):
             self._channel.close()
         await super().close()
         if self._folder:  # a killed worker leaves its uploads there
-            await self.around.launcher.in_own_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
+            await self.context.launcher.in_own_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
 
     def _send(self, op: str, **fields: Any) -> None:
         if self._channel:
@@ -145,9 +145,9 @@ class BuiltinWorker(Worker):
             self._take(json.loads(line))
 
     def _take(self, message: dict[str, Any]) -> None:
-        around = self.around
+        context = self.context
         if message.get("working_set_bytes"):
-            around.set_working_set(message["working_set_bytes"])
+            context.set_working_set(message["working_set_bytes"])
         match message.pop("op"):
             case "progress":
                 self.progress_at = self.clock.now()
@@ -160,20 +160,20 @@ class BuiltinWorker(Worker):
                 )
                 if size < self._allowed_bytes:
                     self.measured_bytes, self.shrank_at = min(self.measured_bytes, size), self.clock.now()
-                around.dispatch(events.Wants(self.id, size, least, message["waiting"], cached))
+                context.dispatch(events.Wants(self.id, size, least, message["waiting"], cached))
             case "rest":
                 self._serial, self.measured_bytes = message["serial"], message["bytes"]
                 self.shrank_at = self.clock.now()
-                around.dispatch(events.Rests(self.id, message["bytes"], message.get("cached_bytes", 0)))
+                context.dispatch(events.Rests(self.id, message["bytes"], message.get("cached_bytes", 0)))
             case "usage":
-                around.report(TokensUsed(self.name, **message))
+                context.report(TokensUsed(self.name, **message))
             case "store":
-                around.report(StoreUsed(self.name, message["event"]))
+                context.report(StoreUsed(self.name, message["event"]))
             case "saved":
                 self._saved.put_nowait(SaveTotals(message["entries"], message["tokens"], message["bytes"]))
             case "warmed":
                 self.warming_since = None
-                around.dispatch(events.Warmed(self.id))
+                context.dispatch(events.Warmed(self.id))
             case "ready":
                 self.device = message.get("device")
                 self._ready.set()

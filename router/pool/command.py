@@ -9,7 +9,7 @@ from router.config.variables import PORT, PROMPT_STORE
 from router.models import llama_cpp
 from router.models.sizing import LoadPlan
 from router.pool.endpoint import Endpoint
-from router.pool.slots import Slots, SlotsWorker
+from router.pool.llama_slots import Slots, SlotsWorker
 from router.pool.store import SaveTotals
 from router.processes.process import Process
 
@@ -26,7 +26,7 @@ class CommandWorker(SlotsWorker):
     _last_probe = ""
 
     async def launch(self, plan: LoadPlan) -> None:
-        entry, launcher = plan.model.entry, self.around.launcher
+        entry, launcher = plan.model.entry, self.context.launcher
         self._port = launcher.take_port()
         self.endpoint = Endpoint.tcp(f"http://127.0.0.1:{self._port}")
         words, folder = list(entry.command or ()), None
@@ -35,7 +35,7 @@ class CommandWorker(SlotsWorker):
             if not wants_store:
                 words += ["--slot-save-path", PROMPT_STORE]  # without it, llama-server won't erase a slot either
             elif entry.prompt_store:
-                folder = await self.around.store.folder_for(self.name)
+                folder = await self.context.store.folder_for(self.name)
             if folder or llama_cpp.is_served(plan.model):
                 self.slots = Slots(self, plan.model, folder)
             # llama-server won't start without the folder, even when nothing is to be saved there.
@@ -88,5 +88,5 @@ class CommandWorker(SlotsWorker):
         return f"{self.process.describe_exit()}.{super().start_hint()}"
 
     async def close(self) -> None:
-        self.around.launcher.release_port(self._port)
+        self.context.launcher.release_port(self._port)
         await super().close()

@@ -11,7 +11,7 @@ from router.models.downloads import Downloads
 from router.models.locate import NoSuchModel, Unusable
 from router.models.registry import Registry
 from router.pool.lease import Lease
-from router.pool.worker import Surroundings
+from router.pool.worker import Context
 from router.scheduler import commands, events
 from router.units import format_duration, format_size
 
@@ -22,16 +22,16 @@ CHECK_SECONDS = 30.0
 class ModelFiles:
     def __init__(
         self,
-        around: Surroundings,
+        context: Context,
         registry: Registry,
         journal: Journal,
         leases_of: Callable[[str], list[Lease]],
         on_fetched: Callable[[str], None],
     ) -> None:
-        self._clock, self._dispatch = around.clock, around.dispatch
+        self._clock, self._dispatch = context.clock, context.dispatch
         self._registry, self._journal = registry, journal
         self._leases_of, self._on_fetched = leases_of, on_fetched
-        self.downloads = Downloads(around.launcher, around.clock)
+        self.downloads = Downloads(context.launcher, context.clock)
         self._fetches: dict[str, tuple[Model, asyncio.Task[None]]] = {}
 
     def is_fetching(self, name: str | None = None) -> bool:

@@ -18,7 +18,7 @@ from router.models.sources import hub
 from router.pool.builtin import BuiltinWorker, ImportTarget
 from router.pool.command import CommandWorker
 from router.pool.store import SaveTotals
-from router.pool.worker import Surroundings, Worker
+from router.pool.worker import Context, Worker
 from router.processes.output import Output
 from router.scheduler import commands, events
 from router.scheduler.states import Reason
@@ -33,9 +33,9 @@ LONGEST_WARMING_SECONDS = 180.0
 
 
 class Fleet:
-    def __init__(self, around: Surroundings, registry: Registry, learned: Learned, journal: Journal) -> None:
-        self._around, self._registry, self._learned, self._journal = around, registry, learned, journal
-        self._clock, self._dispatch = around.clock, around.dispatch
+    def __init__(self, context: Context, registry: Registry, learned: Learned, journal: Journal) -> None:
+        self._context, self._registry, self._learned, self._journal = context, registry, learned, journal
+        self._clock, self._dispatch = context.clock, context.dispatch
         self.workers: dict[int, Worker] = {}
         self.outputs: dict[str, Output] = {}
         self.wired = WiredWatch()
@@ -46,7 +46,7 @@ class Fleet:
         return [each for each in self.workers.values() if isinstance(each, BuiltinWorker) and each.plan is None]
 
     def start_spare(self, command: commands.StartSpare) -> None:
-        spare = self.workers[command.worker] = BuiltinWorker(command.worker, self._around, self._spare_output)
+        spare = self.workers[command.worker] = BuiltinWorker(command.worker, self._context, self._spare_output)
         spare.spawn(self._registry.config.base, {})
         spare.tasks.append(tasks.spawn(self._watch(spare)))
         only = self._imports_of(command.model) if command.model else []
@@ -82,7 +82,7 @@ class Fleet:
         name, plan = command.model, self._registry.plan(command.model, command.expected_bytes)
         output = self.outputs.setdefault(name, Output(name))
         make = BuiltinWorker if plan.model.builtin else CommandWorker
-        worker = self.workers.setdefault(command.worker, make(command.worker, self._around, output))
+        worker = self.workers.setdefault(command.worker, make(command.worker, self._context, output))
         worker.plan, worker.output, worker.started_at = plan, output, self._clock.now()
         worker.holds.enter_context(hub.holding(hub.repos_of(plan.located.weights)))
         if self.system.wired_bytes is not None:
@@ -123,7 +123,7 @@ class Fleet:
     async def _measure(self) -> memory.SystemMemory | None:
         """Update every worker's size. Returns the system's reading, if the scheduler can go by it."""
         before, began = set(self.workers), self._clock.now()
-        sizes, system = await self._around.launcher.in_own_thread(self._read_memory)
+        sizes, system = await self._context.launcher.in_own_thread(self._read_memory)
         self.system = system
         for worker in self.workers.values():
             if worker.id in before and not worker.ended.is_set() and worker.shrank_at < began:
@@ -156,7 +156,7 @@ class Fleet:
 
     def _read_memory(self) -> tuple[dict[str, int], memory.SystemMemory]:
         meter = memory.meter()
-        trees = self._around.launcher.trees.scan()
+        trees = self._context.launcher.trees.scan()
         sizes = {owner: sum(meter.process_bytes(each.pid) for each in tree) for owner, tree in trees.items()}
         return {owner: size for owner, size in sizes.items() if size}, meter.system()
 
@@ -206,7 +206,7 @@ class Fleet:
     async def _stop(self, worker: Worker, stop: commands.Stop) -> None:
         asked_at, saved = self._clock.now(), SaveTotals()
         try:
-            if stop.save_prompts and (stop.cause.reason is not Reason.SHUTDOWN or self._around.store.outlasts_router):
+            if stop.save_prompts and (stop.cause.reason is not Reason.SHUTDOWN or self._context.store.outlasts_router):
                 with tasks.logging_errors(f"saving the prompts of {worker.name}"):
                     saved = await self._save(worker)
             signalled_at = self._clock.now()
@@ -221,7 +221,7 @@ class Fleet:
             self._dispatch(events.Exited(worker.id))
             worker.gone.set()
         if saved.entries:
-            await self._around.store.tidy()
+            await self._context.store.tidy()
         if worker.plan and stop.cause.reason is not Reason.SHUTDOWN:
             # Its files may have changed or gone. Looking now keeps that off the path of its next load.
             with contextlib.suppress(Unusable):

@@ -23,7 +23,7 @@ from router.pool.stalls import Stalls
 from router.pool.store import StoreFolders
 from router.pool.turned_away import TurnedAway
 from router.pool.view import View
-from router.pool.worker import Surroundings
+from router.pool.worker import Context
 from router.processes.launcher import Launcher
 from router.processes.output import Output
 from router.scheduler import Scheduler, commands, events, refusals
@@ -45,11 +45,11 @@ class Pool:
         self.store, self.stalls = StoreFolders(self.launcher), Stalls(self.dispatch)
         self.turned_away = TurnedAway()
         self.leases: dict[int, Lease] = {}
-        around = Surroundings(
+        context = Context(
             self.launcher, self.clock, self.store, self.dispatch, self._report, self.registry.set_working_set
         )
-        self.fleet = Fleet(around, self.registry, learned, journal)
-        self._files = ModelFiles(around, self.registry, journal, self._leases_of, self._forget_if_made_up)
+        self.fleet = Fleet(context, self.registry, learned, journal)
+        self._files = ModelFiles(context, self.registry, journal, self._leases_of, self._forget_if_made_up)
         self.view = View(self._scheduler, self.registry, self.fleet, self._files.downloads, self.leases, self.clock)
         self._events: deque[events.Event] = deque()
         self._last_ticket = 0
@@ -98,7 +98,7 @@ class Pool:
     def report_unreachable(self, lease: Lease, cause: str) -> None:
         """Have its worker replaced. Call it before the lease ends, so that no other request is given that worker."""
         if lease.worker:
-            self.dispatch(events.Wedged(lease.worker.id, cause))
+            self.dispatch(events.Hung(lease.worker.id, cause))
 
     def output(self, name: str) -> Output | None:
         workers = (worker for worker in self.fleet.workers.values() if worker.plan and worker.name == name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from router.errors import ApiError
 from router.pool.lease import Lease
 from router.pool.worker import Worker
-from router.scheduler.events import Event, Wedged
+from router.scheduler.events import Event, Hung
 from router.units import format_duration
 
 
@@ -61,7 +61,7 @@ class Stalls:
     def _check_worker(self, lease: Lease, now: float) -> None:
         """The worker is replaced, but this cuts no request: each has the whole of stall_timeout for itself."""
         if lease.worker and self._count(lease, now) >= lease.model.entry.stall_timeout:
-            self._wedge(lease)
+            self._report_hang(lease)
 
     def _check_request(self, lease: Lease, now: float) -> None:
         if lease.granted_at is None or not (lease.watched or lease.writing):
@@ -73,11 +73,11 @@ class Stalls:
             lease.end(ApiError(504, "client_stalled", f"The client read nothing for {_timeout(lease)}."))
         else:
             lease.end(ApiError(504, "stalled", f"{lease.model.name!r} made no progress for {_timeout(lease)}."))
-            self._wedge(lease)
+            self._report_hang(lease)
 
-    def _wedge(self, lease: Lease) -> None:
+    def _report_hang(self, lease: Lease) -> None:
         if lease.worker:
-            self._dispatch(Wedged(lease.worker.id, f"it made no progress on {lease.label} for {_timeout(lease)}"))
+            self._dispatch(Hung(lease.worker.id, f"it made no progress on {lease.label} for {_timeout(lease)}"))
 
 
 def _timeout(lease: Lease) -> str:

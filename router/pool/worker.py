@@ -24,7 +24,7 @@ GRACE_SECONDS_PER_BYTE = 1 / 10**9
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Context:
     """What every worker needs of the pool."""
 
     launcher: Launcher
@@ -39,10 +39,10 @@ class Worker(ABC):
     # Whether it asks before it grows. One that doesn't is expected to need its peak again at its next load.
     asks_for_memory = False
 
-    def __init__(self, worker_id: int, around: Surroundings, output: Output) -> None:
+    def __init__(self, worker_id: int, context: Context, output: Output) -> None:
         self.id = worker_id
         self.owner = str(worker_id)
-        self.around, self.clock, self.output = around, around.clock, output
+        self.context, self.clock, self.output = context, context.clock, output
         self.plan: LoadPlan | None = None
         self.process: Process | None = None
         self.endpoint: Endpoint | None = None

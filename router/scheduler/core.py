@@ -33,7 +33,7 @@ class Scheduler:
         self._wake_at = math.inf
         about_model = (events.Fetched, events.Checked, events.Wish, events.Unload)
         about_process = (events.Warmed, events.Ready, events.Wants, events.Rests)
-        about_end = (events.Wedged, events.Died, events.Exited)
+        about_end = (events.Hung, events.Died, events.Exited)
         self._handlers: dict[type, Callable[[Any], None]] = {
             events.Arrived: self._arrived,
             events.Left: self._left,
@@ -188,7 +188,7 @@ class Scheduler:
             case events.Ready() if model.state is State.LOADING:
                 self._ledger.measure({worker.id: event.measured_bytes})
                 self._lifecycle.ready(model, worker)
-            case events.Died() | events.Wedged():
+            case events.Died() | events.Hung():
                 self._lifecycle.broke(model, worker, event)
 
     def _touch(self, *models: Model) -> None:

@@ -126,7 +126,7 @@ class Died:
 
 
 @dataclass(frozen=True)
-class Wedged:
+class Hung:
     """The worker lives but no longer answers."""
 
     worker: int
@@ -171,5 +171,5 @@ class Tick:
     pass
 
 
-ProcessEvent = Warmed | Ready | Wants | Rests | Died | Wedged | Exited
+ProcessEvent = Warmed | Ready | Wants | Rests | Died | Hung | Exited
 Event = Configured | Arrived | Left | Fetched | Checked | ProcessEvent | Sampled | Wish | Unload | Shutdown | Tick

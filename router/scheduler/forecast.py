@@ -54,7 +54,7 @@ class Demand:
 
 
 @dataclass(slots=True)
-class Trail:
+class History:
     """The models that one client, meaning a key at a priority, has asked for."""
 
     present: str
@@ -84,32 +84,34 @@ class Trail:
 class Guess:
     waiter: Waiter
     after: Model
-    trail: Trail
+    history: History
 
 
 class Forecast:
     def __init__(self, table: Table, agenda: Agenda) -> None:
         self._table, self._agenda = table, agenda
         self.demand = Demand()
-        self._trails: dict[tuple[str, Priority], Trail] = {}
+        self._histories: dict[tuple[str, Priority], History] = {}
         self._guess: Guess | None = None  # one at a time, and acted on once at most
 
     def learn(self, model: Model, ticket: Ticket) -> None:
         self.demand.count(model)
         table, client = self._table, (ticket.key, ticket.priority)
-        trail = self._trails.get(client)
-        if (trail and trail.present == model.name) or table.limits.prefetch == "off":
+        history = self._histories.get(client)
+        if (history and history.present == model.name) or table.limits.prefetch == "off":
             return
         if not model.profile.fetched:
             return  # the name may be made up
-        if trail is None:
-            self._trails[client] = Trail(model.name)
+        if history is None:
+            self._histories[client] = History(model.name)
             return
-        trail.move_on(model.name)
-        name = trail.expected_after(model.name)
+        history.move_on(model.name)
+        name = history.expected_after(model.name)
         expected, self._guess = table.models.get(name) if name else None, None
-        if expected and trail.accuracy >= ACCURACY_TO_LOAD:
-            self._guess = Guess(Waiter(expected, Purpose.PREFETCH, ticket.priority, table.now, table.now), model, trail)
+        if expected and history.accuracy >= ACCURACY_TO_LOAD:
+            self._guess = Guess(
+                Waiter(expected, Purpose.PREFETCH, ticket.priority, table.now, table.now), model, history
+            )
             self._agenda.replan |= expected.worker is None
 
     def drop_guess(self) -> None:
@@ -142,11 +144,11 @@ class Forecast:
     def wanted_after_guess(self, resident: list[Model]) -> list[Model]:
         """Those of these that will be wanted later than the guess, the latest first. None, if the guess is unsure."""
         assert self._guess
-        if self._guess.trail.accuracy < ACCURACY_TO_EVICT:
+        if self._guess.history.accuracy < ACCURACY_TO_EVICT:
             return []
-        ahead, workers = self._guess.trail.ahead(), self._table.workers
+        ahead, workers = self._guess.history.ahead(), self._table.workers
         # The present model may be asked for again, and other clients' next steps are wanted as soon as this one's.
-        kept = {ahead[0], *(trail.expected_after(trail.present) for trail in self._trails.values())}
+        kept = {ahead[0], *(history.expected_after(history.present) for history in self._histories.values())}
         steps = {name: index for index, name in enumerate(ahead)}
         later = (model for model in resident if model.name not in kept)
         return sorted(

@@ -94,7 +94,7 @@ class Lifecycle:
         if worker.departure:
             self._move(model, State.DRAINING)
 
-    def broke(self, model: Model, worker: Worker, event: events.Died | events.Wedged) -> None:
+    def broke(self, model: Model, worker: Worker, event: events.Died | events.Hung) -> None:
         cause, is_dead = Cause(Reason.FAILURE, event.cause), isinstance(event, events.Died)
         if model.state is not State.LOADING:
             worker.is_broken = True

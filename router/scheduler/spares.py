@@ -40,7 +40,7 @@ class Spares:
             spare.is_warm = True
         elif isinstance(event, events.Exited):
             del self._table.spares[spare.id]
-        elif isinstance(event, events.Died | events.Wedged) and not spare.is_stopping:
+        elif isinstance(event, events.Died | events.Hung) and not spare.is_stopping:
             self.backoff = self.backoff.after_failure(self._table.now)
             self.stop(spare, Reason.FAILURE)
 

@@ -41,7 +41,7 @@ STOP_STEPS = {
     "stop": (Process, "stop", RuntimeError("injected")),
     "endpoint": (Endpoint, "close", NO_DESCRIPTORS),
     "port": (Launcher, "release_port", RuntimeError("injected")),
-    "epitaph": (fleet, "epitaph", RuntimeError("injected")),
+    "describing its end": (fleet, "_describe_end", RuntimeError("injected")),
     "publish": (Registry, "publish", RuntimeError("injected")),
 }
 START_STEPS = {

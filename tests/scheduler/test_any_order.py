@@ -185,10 +185,10 @@ class AnyOrder(RuleBasedStateMachine):
     def everything_pending_completes(self):
         self.complete()
 
-    @rule(index=picks, wedges=st.booleans())
-    def a_worker_fails(self, index, wedges):
+    @rule(index=picks, hangs=st.booleans())
+    def a_worker_fails(self, index, hangs):
         if process := pick(self.processes(stop=False), index):
-            self.world.send(events.Wedged(process.id, "it hung")) if wedges else self.world.die(process)
+            self.world.send(events.Hung(process.id, "it hung")) if hangs else self.world.die(process)
 
     @rule(index=picks, error=st.sampled_from([None, None, "the hub is down"]))
     def a_download_ends(self, index, error):

@@ -121,7 +121,7 @@ ENDINGS = {
     "shut down": (lambda world: world.shut_down(30), True),
     "unloaded by force": (lambda world: world.unload("a", force=True), False),
     "crashed": (lambda world: world.die(world.process("a")), False),
-    "hung": (lambda world: world.send(events.Wedged(world.process("a").id, "it hung")), False),
+    "hung": (lambda world: world.send(events.Hung(world.process("a").id, "it hung")), False),
     "pressed by other programs": (lambda world: world.sample(95), True),
     "at critical pressure": (lambda world: world.sample(10, level=Level.CRITICAL), False),
 }

@@ -352,7 +352,7 @@ def test_waiters_of_a_crashed_worker_are_served_by_its_replacement():
 def test_a_wedged_worker_finishes_its_other_requests_first():
     world = one_slot("a")
     running = world.run("a")
-    world.send(events.Wedged(world.process("a").id, "it hung"))
+    world.send(events.Hung(world.process("a").id, "it hung"))
     assert world.ask("a") in world.waiting
     world.leave(running)
     assert world.stops == [("a", "failure")]

@@ -122,7 +122,7 @@ class Slots:
     def __init__(self, worker: Worker, model: Model, folder: Path | None) -> None:
         """Without a folder nothing is saved."""
         self._worker, self._model, self._folder = worker, model, folder
-        self._store, self._clock = worker.around.store, worker.clock
+        self._store, self._clock = worker.context.store, worker.clock
         self.keeps_keys_apart = llama_cpp.is_served(model)
         self._launched_at_ns = time.time_ns()
         self._settings: str | None = None  # None while nothing may be saved
@@ -234,7 +234,7 @@ class Slots:
             raise SlotsRefused("it has LoRA adapters, and a saved slot doesn't record their scales")
         worker = self._worker
         assert worker.endpoint
-        trees, port = worker.around.launcher.trees, str(worker.endpoint.url("/").port)
+        trees, port = worker.context.launcher.trees, str(worker.endpoint.url("/").port)
         tree = (await asyncio.to_thread(trees.scan)).get(worker.owner, [])
         parts = (self._model.identity, properties, tree, str(self._folder), port, self._launched_at_ns)
         return await asyncio.to_thread(_digest_settings, *parts)
@@ -282,7 +282,7 @@ class Slots:
         prompt_store.trim(written.parent.parent, limit_bytes)
 
     def _count(self, event: str) -> None:
-        self._worker.around.report(StoreUsed(self._model.name, event))
+        self._worker.context.report(StoreUsed(self._model.name, event))
 
     async def _ask(self, method: str, path: str, **body: object) -> Any:
         endpoint, api_key = self._worker.endpoint, self._model.entry.api_key
