@@ -40,6 +40,9 @@ class DiffusionBackend(VlmBackend):
     def next_stop(self, job: Job, wanted: int) -> int:
         return job.position
 
+    def scored_tokens(self, job: Job, stop: int) -> int:
+        return 0
+
     def is_about_to_lose_state(self, job: Job) -> bool:
         return False
 
