@@ -499,6 +499,7 @@ def test_an_output_that_is_no_token_is_no_text(api):
         {"prompt": [-1]},
         {"prompt": ["a", ""]},
         {"prompt": ["a"] * 2049},
+        {"prompt": ["a"] * 257, "n": 8},
         {"prompt": "x" * 3_000_000},
         {"prompt": [1], "suffix": "end"},
         {"echo": True, "logprobs": 1, "suffix": "end"},

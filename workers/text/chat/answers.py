@@ -60,12 +60,12 @@ class Completion:
         self._submit()
         while self._running:
             await self._receive()
-        answer = self._head | {"choices": [choice.take_news() for choice in self._choices], "usage": self._usage}
-        if not self._has_scores:
-            return answer
+        choices = map(Choice.take_news, self._choices)
+        if not self._has_scores and not self._plan.echoes:
+            return self._head | {"choices": list(choices), "usage": self._usage}
 
-        async def chunks() -> AsyncGenerator[bytes, None]:
-            for chunk in _gathered(json_pieces(answer)):
+        async def chunks() -> AsyncGenerator[bytes, None]:  # such an answer can be far larger than its request
+            for chunk in _gathered(json_pieces(self._head | {"choices": choices, "usage": self._usage})):
                 yield chunk
 
         return Streamed(chunks(), "application/json")
@@ -183,10 +183,9 @@ class Choice:
         prompt, echo = plan.prompts[index // request.n], plan.echoes[index // request.n] if plan.echoes else ""
         has_scores = request.most_alternatives is not None
         self._scores = Scores(request, prompt.tokens, echo, vocabulary, spool) if has_scores else None
-        # These three hold what has not been sent yet.
-        self._text, self._reasoning = io.StringIO(), io.StringIO()
+        # These four hold what has not been sent yet.
+        self._echo, self._text, self._reasoning = echo, io.StringIO(), io.StringIO()
         self._calls: list[dict[str, Any]] = []
-        self._text.write(echo)
         self._call_count = 0
         self._role_sent = self._end_sent = False
         self.finish_reason: str | None = None
@@ -195,7 +194,7 @@ class Choice:
     @property
     def has_news(self) -> bool:
         has_ended = self.finish_reason and not self._end_sent
-        return bool(self._text.tell() or self._reasoning.tell() or self._calls or has_ended)
+        return bool(self._echo or self._text.tell() or self._reasoning.tell() or self._calls or has_ended)
 
     def add_prompt(self, stretch: Scored) -> None:
         assert self._scores is not None
@@ -222,8 +221,8 @@ class Choice:
 
     def take_news(self) -> dict[str, Any]:
         """What has not been sent yet, in OpenAI's shape for a choice."""
-        text, reasoning, calls = self._text.getvalue(), self._reasoning.getvalue(), self._calls
-        self._text, self._reasoning, self._calls = io.StringIO(), io.StringIO(), []
+        text, reasoning, calls = self._echo + self._text.getvalue(), self._reasoning.getvalue(), self._calls
+        self._echo, self._text, self._reasoning, self._calls = "", io.StringIO(), io.StringIO(), []
         self._end_sent = self.finish_reason is not None
         choice: dict[str, Any] = {"index": self._index, "finish_reason": self.finish_reason, "logprobs": None}
         if self._end_sent:

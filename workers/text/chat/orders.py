@@ -144,7 +144,11 @@ class Planner:
 def _checkpoint_sampling(folder: str) -> dict[str, Any]:
     """What `generation_config.json` says. A value that no request could have is passed over."""
     file = Path(folder, "generation_config.json")
-    declared = json.loads(file.read_bytes()) if file.exists() else {}
+    declared = None
+    with suppress(ValueError):
+        declared = json.loads(file.read_bytes()) if file.exists() else {}
+    if not isinstance(declared, dict):
+        raise ValueError(f"{file} is not a JSON object. Correct it or delete it.")
     if declared.get("do_sample") is False:
         declared["temperature"] = 0.0
     sampling: dict[str, Any] = {}

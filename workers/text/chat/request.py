@@ -10,7 +10,7 @@ from workers.runtime.errors import WorkerError, unsupported
 from workers.runtime.fields import ANOTHER_MODEL, ONE_MODEL, JsonFields, Refusals, refuse_unsupported
 
 MAX_CHOICES = 8
-MAX_PROMPTS = 2048
+MAX_PROMPTS = 2048  # each counts `n` times
 # Counted before anything is validated, which takes time and memory for each item. Some templates take quadratic time
 # over tools and documents.
 MOST_ITEMS = {
@@ -346,6 +346,8 @@ def read_text(body: dict[str, Any]) -> TextRequest:
     if isinstance(body.get("logprobs"), bool):  # as mlx-lm's own clients send it
         body["logprobs"] = (body.get("top_logprobs") or 0) if body["logprobs"] else None
     request = TextRequest.read(body)
+    if len(request.prompt) * request.n > MAX_PROMPTS:
+        raise WorkerError(f"Send fewer prompts or a lower `n`: one request gets at most {MAX_PROMPTS:,} choices.")
     if request.suffix and not all(isinstance(each, str) for each in request.prompt):
         raise unsupported("`suffix` with a prompt of token ids", "Send the prompt as text.")
     if request.suffix and request.scores_prompt:

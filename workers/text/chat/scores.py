@@ -53,7 +53,7 @@ class Column:
 
 
 def json_pieces(value: object) -> Iterator[bytes]:
-    """The JSON of a value that has columns in it."""
+    """The JSON of a value that has columns or iterators in it."""
     if isinstance(value, Column):
         yield from value.pieces()
     elif isinstance(value, dict) and value:
@@ -61,9 +61,10 @@ def json_pieces(value: object) -> Iterator[bytes]:
             yield (b"," if at else b"{") + to_json(name) + b":"
             yield from json_pieces(item)
         yield b"}"
-    elif isinstance(value, list) and value:
+    elif isinstance(value, list | Iterator):
+        yield b"["
         for at, item in enumerate(value):
-            yield b"," if at else b"["
+            yield b"," * bool(at)
             yield from json_pieces(item)
         yield b"]"
     else:
