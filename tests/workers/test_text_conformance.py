@@ -12,7 +12,7 @@ from tests.support.models import SMOLLM, snapshot
 from tests.workers.chat import scripted
 from tests.workers.chat.clients import NAME, connect, error_of, events_of, user
 from tests.workers.chat.scripted import DICE, HELLO, IDS, TOOLS
-from workers.contract.protocol import MODEL_HEADER
+from workers.contract.protocol import KEY_HEADER, MODEL_HEADER
 
 pytestmark = pytest.mark.slow
 
@@ -510,3 +510,19 @@ def test_an_output_that_is_no_token_is_no_text(api):
 def test_a_bad_completion_gets_400_and_the_worker_serves_on(api, fields):
     error_of(api.post(COMPLETIONS, **{"prompt": "[hello]", **fields}), 400)
     assert api.say("[hello]") == HELLO
+
+
+def test_a_cached_prompt_is_lent_only_to_the_key_that_sent_it(api):
+    def cached_tokens(key):
+        body = {"messages": user("A secret. " * 20 + "[hello]")}
+        usage = api.http.post("/v1/chat/completions", json=body, headers={KEY_HEADER: key}).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached_tokens(key) > 0 for key in ("ann", "bob", "ann")] == [False, False, True]
+
+
+def test_without_options_an_answer_is_sampled_unless_the_checkpoint_says_greedy(kind, tmp_path):
+    for name, declared, sides in ("silent", {}, 4), ("greedy", {"do_sample": False}, 1):
+        (scripted.build(tmp_path / name) / "generation_config.json").write_text(json.dumps(declared))
+        with connect(kind, tmp_path / name) as api:
+            assert len(set(api.say("[dice]", max_tokens=100, seed=1).split())) == sides

@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from workers.text.chat.formats import NAMES
 from workers.text.chat.markup import Markup
-from workers.text.chat.reader import Layout, Reader
+from workers.text.chat.reader import Layout, Reader, Stretch
 
 TEMPLATES = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
 FAMILIES = {
@@ -61,7 +61,7 @@ def layout_of(calls, tools):
 
 def read(layout, pieces):
     reader = Reader(layout)
-    stretches = [*map(reader.feed, pieces), reader.feed(b"", last=True)]
+    stretches = [each for each in map(reader.feed, pieces) if each != Stretch()] + [reader.feed(b"", last=True)]
     calls = [call["function"] for stretch in stretches for call in stretch.calls]
     return Answer(
         "".join(stretch.reasoning for stretch in stretches),

@@ -323,6 +323,18 @@ def test_a_function_with_thousands_of_properties_is_called_in_its_own_format():
     assert small(True).answer(NAMES["qwen3_coder"], forced(wide(3000)), script, is_whole=True).values == made
 
 
+@pytest.mark.slow
+def test_functions_too_large_to_enforce_together_can_still_be_called_unless_they_are_strict():
+    def demands(strict):
+        parameters = {"type": "object", "properties": {f"p{at}": STRING for at in range(3000)}}
+        return Demands(None, [Function(name=f"f{at}", parameters=parameters, strict=strict) for at in range(3)], True)
+
+    script = rendered("qwen3", made := [("f2", {"p7": "a"})])
+    assert small(True).answer(TAUGHT, demands(False), script, is_whole=True).values == made
+    with pytest.raises(WorkerError, match="too large to enforce together"):
+        small(True).answer(TAUGHT, demands(True))
+
+
 def test_the_longest_chain_of_objects_that_gets_rules_of_its_own_compiles():
     def link(at):
         return {

@@ -8,8 +8,8 @@ import re
 import string
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -29,8 +29,8 @@ from workers.text.chat.schemas import Schemas, checked_size_bytes
 from workers.text.chat.token_index import INDEX_BYTES_PER_TOKEN, build_index
 from workers.text.chat.vocabulary import Cancelled, Vocabulary
 
-# What llguidance takes at worst to compile a schema. A small one isn't worth asking for.
-WORK_BYTES_PER_BYTE = 400
+# What compiling takes at worst, as for thousands of optional properties. A small schema isn't worth asking for.
+WORK_BYTES_PER_BYTE = 1000
 SMALL_SCHEMA_BYTES = 16 * 2**10
 # Each key that may come next is a few of the parser's items, and an object may have thousands.
 LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, max_lexer_states=50_000, verbose_errors=False)
@@ -38,6 +38,10 @@ LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, max_lex
 # What stands before and after a marker that a sentence only mentions.
 _BEFORE_MENTION = frozenset(" `'\"(*")
 _AFTER_MENTION = (*"`'\"),.*", *(f" {letter}" for letter in string.ascii_lowercase))
+
+
+class _TooLargeTogether(WorkerError):
+    """One of llguidance's grammars holds about 65,000 symbols, and all of a request's functions share one."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,11 @@ class Grammars:
         self._build_index(cancelled)
         is_large = size_bytes > SMALL_SCHEMA_BYTES
         with self._memory.hold(size_bytes * WORK_BYTES_PER_BYTE, cancelled) if is_large else nullcontext():
-            return self._compile(demands, markup, cancelled)
+            with suppress(_TooLargeTogether):
+                return self._compile(demands, markup, cancelled)
+            any_object = {"parameters": {"type": "object"}}
+            functions = [each if each.strict else each.model_copy(update=any_object) for each in demands.functions]
+            return self._compile(replace(demands, functions=functions), markup, cancelled)
 
     def _compile(self, demands: Demands, markup: Markup | None, cancelled: Cancelled) -> Rules:
         assert self._index is not None
@@ -96,8 +104,9 @@ class Grammars:
             if demands.thinking_budget is not None:
                 rules["budget"] = schemas.lark.text(markup.thought_end)
         compiled = {rule: self._matcher(schemas.grammar(rule), cancelled) for rule in set(rules.values())}
-        for matcher in compiled.values():
-            _check(matcher)
+        if any(matcher.is_error() for matcher in compiled.values()):  # each schema has compiled by itself
+            message = "The request's schemas are too large to enforce together. Send fewer or smaller ones."
+            raise _TooLargeTogether(message, "invalid_schema")
         matchers = {place: compiled[rule] for place, rule in rules.items()}
         return Rules(matchers, self._unended() if demands.binds_answer else None, demands.thinking_budget, self._index)
 
@@ -250,7 +259,7 @@ def _why_not(matcher: LLMatcher) -> str:
 
 def _reason(matcher: LLMatcher) -> str:
     """llguidance's message, without its place in a grammar that the client never saw."""
-    message = re.split(r"\n\s+\d+ \| |\n<non-verbose", matcher.get_error())[0]
+    message = re.split(r"\n\s+\d+ \| |\n<non-verbose|<backtrace>", matcher.get_error())[0]
     return " ".join(re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", message).split())[:300]
 
 
