@@ -48,7 +48,10 @@ def test_a_question_is_sent_once_and_stands_until_it_is_granted():
 def test_a_worker_gives_up_the_estimate_for_its_load_once_it_has_loaded():
     link = Link(800 * MB)
     link.memory.loaded()
-    assert (link.next(), link.memory.charge_bytes) == ({"op": "rest", "serial": 1, "bytes": 100 * MB}, 100 * MB)
+    assert (link.next(), link.memory.charge_bytes) == (
+        {"op": "rest", "serial": 1, "bytes": 100 * MB, "cached_bytes": 0},
+        100 * MB,
+    )
 
 
 def test_a_grant_that_crossed_a_rest_is_not_used():

@@ -85,7 +85,8 @@ class Engine(RuleBasedStateMachine):
         if isinstance(plan.step, planner.Shed) and not worker.folder:
             self.has_lost_nothing = False
         waiting = [job for job in worker.jobs.waiting if not job.is_admitted]
-        worker.step()
+        if isinstance(worker.step(), planner.Answer):
+            worker.cache.write_ahead()
         assert worker.held_bytes <= max(before_bytes, worker.charge_bytes) + OVERHEAD_BYTES
         for job in (each for each in waiting if each.is_admitted):
             peers = [each for each in worker.events if each is not job and each.order.key == job.order.key]
@@ -151,7 +152,13 @@ class Engine(RuleBasedStateMachine):
             self.router_answers(10**7, is_coming=False, makes_way=False)
             for job in worker.events:
                 job.pause(False)
-            worker.finish()
+            while not worker.is_idle:
+                self._step()
+                assert len(worker.steps) < 50_000, "it never finishes"
+            if worker.folder:
+                worker.swap()
+            self.no_block_is_written_twice()
+            self.answers_are_those_of_a_cold_run()
             for job, events in worker.events.items():
                 self._check_end(job, events)
         finally:

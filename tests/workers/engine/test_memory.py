@@ -188,7 +188,7 @@ def test_making_way_hands_back_what_has_not_begun_and_sets_the_rest_aside_with_t
         rig.allow(POOL_BYTES + 21 * MB, most_room_bytes=500 * MB, make_way=True)
         assert isinstance(waiting.last.error, HandedBack)
         assert not waiting.is_admitted
-        wait_for(lambda: rig.host.memory.held_bytes() < rig.resting_bytes - MB)
+        wait_for(lambda: rig.host.memory.held_bytes() < rig.resting_bytes - 0.95 * rig.engine._backend.weights_bytes)
         assert 0 < len(begun.so_far) < 80
         rig.allow(500 * MB)
         assert begun.tokens == reference(wide, prompt(3), 80)

@@ -119,7 +119,7 @@ def test_any_cut_or_changed_byte_is_a_miss_and_a_log_line(checkpoint, store, ref
             assert (answer.tokens, answer.last.cached_tokens) == (reference(checkpoint(), LATER, 3), 0)
             assert "discarding the saved prompt" in capsys.readouterr().out
             assert events(rig) == ["miss"]
-        assert files(store) == []
+        assert content not in [each.read_bytes() for each in files(store)]
 
 
 def test_weights_that_changed_in_place_are_a_miss_even_with_the_same_size_and_date(tmp_path, store, reference, capsys):

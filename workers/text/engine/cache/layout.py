@@ -7,7 +7,7 @@ outline of its attributes. That is safe because a root covers the libraries' ver
 import copy
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -31,7 +31,6 @@ Allocate = Callable[[NDArray[Any]], NDArray[Any]]
 class Layout:
     def __init__(self, plain: Layers, quantized: Layers) -> None:
         """Both have taken in a few tokens, and the second has then been quantized if the model's options ask for it."""
-        self._examples = {False: plain, True: quantized}
         pairs = list(zip(model_layers.parts(plain), model_layers.parts(quantized), strict=True))
         self._is_cut = [_is_cuttable(one) and _is_cuttable(other) for one, other in pairs]
         # A layer that shares another's keys may have a cache that stays empty.
@@ -40,6 +39,9 @@ class Layout:
             (PartSize.of(one), PartSize.of(other), is_cut)
             for (one, other), is_cut in zip(pairs, self._is_cut, strict=True)
         ]
+        self._examples = {
+            is_quantized: _hollow(layers, iter(self._is_cut)) for is_quantized, layers in enumerate((plain, quantized))
+        }
 
     @property
     def checkpoint_tokens(self) -> float | None:
@@ -104,8 +106,6 @@ class Layout:
             if not is_unused:
                 part.keys, part.values = tree_map(lambda _: next(filled), (example.keys, example.values))
                 part.offset = tokens
-                if hasattr(part, "_cached_state"):  # TurboQuant's note of its latest slices
-                    part._cached_state, part._cached_state_offset = None, -1
             return part
 
         layers = list(map(rebuild, self._examples[is_quantized]))
@@ -116,6 +116,21 @@ class Layout:
 def _is_cuttable(part: Any) -> bool:
     module = type(part).__module__
     return type(part).__name__ in _CUTTABLE and module.endswith((".models.cache", ".turboquant"))
+
+
+def _hollow(layers: Iterable[Any], is_cut: Iterator[bool]) -> list[Any]:
+    """The layers without their arrays. One that was never computed would keep all the weights behind it alive."""
+    hollow = list(map(copy.copy, layers))
+    for index, part in enumerate(hollow):
+        if hasattr(part, "caches"):
+            part.caches = type(part.caches)(_hollow(part.caches, is_cut))
+        elif not next(is_cut):
+            hollow[index] = None
+        elif part.keys is not None:
+            part.keys, part.values = tree_map(lambda _: None, (part.keys, part.values))
+            if hasattr(part, "_cached_state"):  # TurboQuant's note of its latest slices
+                part._cached_state, part._cached_state_offset = None, -1
+    return hollow
 
 
 def _as_numpy(array: Any) -> NDArray[Any]:
