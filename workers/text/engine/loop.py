@@ -38,8 +38,7 @@ SHED_SECONDS = 3.0
 # While it answers, a worker spends this share of its time on writing reused blocks.
 WRITING_SHARE = 0.05
 
-_LIBRARIES = ("mlx.core", "mlx_lm", "transformers", "tokenizers")
-_MEDIA_LIBRARIES = ("mlx_vlm", "PIL")
+_LIBRARIES = {"chat": ("mlx_lm",), "vlm": ("mlx_vlm", "PIL")}
 
 Loader = Callable[[LoadSpec, EngineSettings], Backend]
 
@@ -219,7 +218,7 @@ class Loop:
 
     def _identity(self) -> str:
         spec, settings = self._spec, self._settings
-        libraries = _LIBRARIES + (_MEDIA_LIBRARIES if spec.kind == "vlm" else ())
+        libraries = ("mlx.core", "transformers", "tokenizers", *_LIBRARIES[spec.kind])
         versions = [import_module(name).__version__ for name in libraries]
         quantizing = [settings.kv_bits, settings.kv_group_size, settings.kv_quant_scheme, settings.quantized_kv_start]
         folders = [spec.path, settings.adapter_path, settings.draft_model]
