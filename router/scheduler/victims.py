@@ -68,14 +68,14 @@ def evictable_from(table: Table, waiter: Waiter, victim: Model, rival: Waiter | 
 
 def _outwaits_higher_work_at(waiter: Waiter, victim: Model) -> float:
     """Higher work keeps its model until the waiter's standing has risen to match it."""
-    assert victim.worker
-    latest = -math.inf
-    for higher in () if victim.worker.is_leaving_for_good else ABOVE[waiter.priority]:
-        matches_at = waiter.since + (waiter.priority - higher) * waiter.model.ageing_step_seconds
+    worker, priority, latest = victim.worker, waiter.priority, -math.inf
+    assert worker
+    for higher in () if worker.is_leaving_for_good else ABOVE[priority]:
+        matches_at = waiter.since + (priority - higher) * waiter.model.ageing_step_seconds
         if victim.has_work(higher):
-            latest = max(latest, matches_at)
-        elif waiter.priority is Priority.LOW:
-            latest = max(latest, min(matches_at, victim.worker.work.last_ended_at[higher] + JUST_USED_SECONDS))
+            return max(latest, matches_at)  # it matches the rest sooner
+        if priority is Priority.LOW:
+            latest = max(latest, min(matches_at, worker.work.last_ended_at[higher] + JUST_USED_SECONDS))
     return latest
 
 
@@ -124,6 +124,7 @@ class Chooser:
 
     def __init__(self, table: Table, demand: Demand, sizes: Mapping[Model, int]) -> None:
         self._table, self._demand, self._sizes = table, demand, sizes
+        self._choices: dict[tuple[object, ...], list[Model] | None] = {}
 
     def cheapest(self, models: Sequence[Model], need: Need) -> list[Model] | None:
         """Victims from the lowest tiers that suffice, or None if all of them don't.
@@ -131,8 +132,13 @@ class Chooser:
         Those already draining come before other busy ones. Otherwise the choice could hop from one busy worker to
         another, and none would ever finish its drain.
         """
-        if len(models) < need.slots:
-            return None
+        # The waiters of a long line ask the same question one after another.
+        question = (need.slots, max(0, need.size_bytes), *models, *map(self._sizes.get, models))
+        if question not in self._choices:
+            self._choices[question] = self._cheapest(models, need)
+        return self._choices[question]
+
+    def _cheapest(self, models: Sequence[Model], need: Need) -> list[Model] | None:
         tiers = {model: tier(model) for model in models}
         for highest in sorted({Tier.PREFETCHED, *tiers.values()}):
             among = [model for model in models if tiers[model] <= highest]
