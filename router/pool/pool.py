@@ -92,7 +92,7 @@ class Pool:
     def lease(
         self, model: Model, route: str | None, label: str, *, uncapped: bool = False, priority: str | None = None
     ) -> Lease:
-        """A hold on a model for the router's own use, to enter with `async with`. Requests use the switchboard."""
+        """A hold on a model for the router's own use, to enter with `async with`."""
         return Lease(self, model, route, label, uncapped=uncapped, priority=priority)
 
     def report_unreachable(self, lease: Lease, cause: str) -> None:
