@@ -214,8 +214,8 @@ def _bytes_under(folder):
     return sum(path.stat().st_size for path in files_under(folder, "*"))
 
 
-def run(router, model, requests, kind="chat", dialect="chat", cold_every=6, options=None, env=ONE_THREAD):
-    """A cold run answers every request that follows a swap, the last, and one in `cold_every` of the rest."""
+def run(router, model, requests, kind="chat", dialect="chat", cold_runs=6, options=None, env=ONE_THREAD):
+    """`cold_runs` requests are also answered without a cache: the last, those that follow a swap, and then others."""
     store, kept = router.folder / "store", router.folder / "written"
     entry = {"model": str(model), "kind": kind, "options": options or {}, "env": env}
     models = {
@@ -225,10 +225,10 @@ def run(router, model, requests, kind="chat", dialect="chat", cold_every=6, opti
     }
     router.start(max_resident_models=1, spare_workers=0, prompt_store_dir=str(store), models=models)
     trace = Trace(plan(router.client, "cold", requests))
-    for index, step in enumerate(trace.steps, 1):
-        if cold_every and (step.request.after_swap or index % cold_every == 0 or index == len(trace.steps)):
-            step.cold = ask(router, dialect, "cold", step.request)
-            assert step.cold.cached_tokens == 0
+    last, *earlier = reversed(trace.steps)
+    for step in [last, *sorted(earlier, key=lambda step: not step.request.after_swap)][:cold_runs]:
+        step.cold = ask(router, dialect, "cold", step.request)
+        assert step.cold.cached_tokens == 0
 
     def swap():
         router.ask("other").raise_for_status()
@@ -274,20 +274,21 @@ def on_peers(trace, model, folder, is_smollm):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", choices=[*families.FAMILIES, "smollm"])
-    parser.add_argument("--short", action="store_true", help="about 3,500 tokens, not 32,000")
+    parser.add_argument("--short", action="store_true", help="about 3,500 tokens, not over 32,000")
     parser.add_argument("--kind", choices=("chat", "vlm"), default="chat")
     parser.add_argument("--dialect", choices=("chat", "responses", "messages", "ollama"), default="chat")
     parser.add_argument("--options", type=json.loads, help="the model's options, as JSON")
+    parser.add_argument("--cold-runs", type=int, default=7, metavar="N", help="answers to compare; each reads afresh")
     parser.add_argument("--keep", type=Path, help="a new folder to leave the model, the log and the requests in")
     parser.add_argument("--peers", action="store_true", help="also run the other servers")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Router((given.keep or Path(folder)).absolute()) as router:
         if is_smollm := given.family == "smollm":
-            model, settings = snapshot(SMOLLM), {"cold_every": 0, "env": {}}
+            model, settings = snapshot(SMOLLM), {"cold_runs": 0, "env": {}}
             requests = list(map(agent_script.without_tools, agent_script.session(agent_script.SMALL_CONTEXT)))
         else:
             model = families.build(router.folder / given.family, given.family)
-            settings = {"cold_every": 6 if given.short else 30}
+            settings = {"cold_runs": given.cold_runs}
             requests = list(agent_script.session(agent_script.SHORT if given.short else agent_script.LONG))
         bodies = {each.label: agent_script.as_chat(each) for each in requests}
         (router.folder / "requests.json").write_text(json.dumps(bodies))
