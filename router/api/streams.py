@@ -14,6 +14,7 @@ from router.errors import ApiError
 EVENTS = "text/event-stream"
 LINES = "application/x-ndjson"
 _TRANSCRIPTS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_TRANSCRIPTS_AS_EVENTS = (None, "json", "text", "diarized_json")
 # Each answers `stream: true` with server-sent events.
 _EVENT_ROUTES = frozenset(
     {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion", "/infill"}
@@ -92,15 +93,11 @@ def expected_stream(request: Request, call: Call) -> Stream | None:
     if path in ("/api/chat", "/api/generate"):
         return None if stream is False else RelayedLines(path, call.name)
     if path == "/v1/audio/speech":  # where `stream` alone means raw audio
-        return RelayedEvents(path) if asked.get("stream_format") == "sse" and stream is not False else None
+        is_events = asked.get("stream_format") == "sse" and (stream is not False or call.target.model.builtin)
+        return RelayedEvents(path) if is_events else None
     if stream not in (True, "true", "True", "1") or path not in _EVENT_ROUTES:
         return None
-    has_other_form = path in _TRANSCRIPTS and asked.get("response_format") not in (
-        None,
-        "json",
-        "text",
-        "diarized_json",
-    )
+    has_other_form = path in _TRANSCRIPTS and asked.get("response_format") not in _TRANSCRIPTS_AS_EVENTS
     return None if has_other_form else RelayedEvents(path)
 
 

@@ -6,10 +6,10 @@ since its sender can still change it.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from router.dialects.documents import Json, JsonObject, as_text, without_nulls
+from router.dialects.documents import Json, JsonObject, as_text, dump, without_nulls
 from router.errors import ApiError
 
 _BOOKKEEPING = ("type", "id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
@@ -160,6 +160,21 @@ def readable(value: Any) -> Any:
         case str() if _BINARY.fullmatch(value):
             return "(left out)"
     return value
+
+
+def note_past_attachments(request: Json, kinds: Collection[str]) -> bytes | None:
+    """A client's own chat request, with notes for past parts of these types. None if it has no such part."""
+    messages = request["messages"] if isinstance(request.get("messages"), list) else []
+    turns = [each for each in messages if isinstance(each, dict) and each.get("role") not in ("system", "developer")]
+    newest = turns[-1] if turns and turns[-1].get("role") == "user" else None
+    has_notes = False
+    for message in messages:
+        match message:
+            case {"content": list(parts)} if message is not newest:
+                for index, part in enumerate(parts):
+                    if isinstance(part, dict) and part.get("type") in kinds:
+                        parts[index], has_notes = text_part(_note_for(part)), True
+    return dump(request) if has_notes else None
 
 
 def for_another_server(messages: list[Json], with_past_images: bool) -> list[Json]:

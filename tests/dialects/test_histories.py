@@ -12,7 +12,7 @@ from openai.types.beta import BetaResponseInputItemParam
 from openai.types.responses import ResponseInputItemParam
 
 from router.dialects.chat_request import Destination
-from router.dialects.conversation import for_another_server
+from router.dialects.conversation import for_another_server, note_past_attachments
 from router.dialects.messages.request import translate as from_messages
 from router.dialects.ollama.request import translate_chat as from_ollama
 from router.dialects.responses.request import translate as from_responses
@@ -147,3 +147,20 @@ def test_a_file_that_is_stored_elsewhere_is_refused_only_in_the_newest_message(t
             translate(*user([part]), *after)
     for between in [REPLY], []:
         assert "file-7" in translate(*user([part]), *between, *user("b"))["messages"][0]["content"]
+
+
+def test_a_chat_requests_past_parts_become_notes_and_all_else_stays():
+    image, note = {"type": "image_url"}, {"type": "text", "text": "[Left out, because it can't be read here: a file.]"}
+    late = {"role": "developer", "content": "Late."}
+
+    def noted(*history):
+        text = note_past_attachments({"seed": 1, "messages": json.loads(json.dumps(history))}, ("file",))
+        return text and json.loads(text)
+
+    result = {"role": "tool", "content": [FILE]}
+    assert noted(*user([image, FILE]), result) == {
+        "seed": 1,
+        "messages": [*user([image, note]), result | {"content": [note]}],
+    }
+    assert noted(REPLY, *user([FILE]), late) is None
+    assert noted(3, {"content": [4, {"type": []}]}, {"role": []}) is None

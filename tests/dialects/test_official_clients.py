@@ -1,5 +1,6 @@
 """The official clients against a real worker, which runs a generated checkpoint with scripted answers."""
 
+import base64
 import json
 
 import anthropic
@@ -8,7 +9,19 @@ import openai
 import pytest
 
 from router.calls.caller import key_digest
-from tests.dialects.protocols import MESSAGES, OLLAMA, PROTOCOLS, RESPONSES, Clients, Said, post, said, user
+from tests.dialects.protocols import (
+    MESSAGES,
+    OLLAMA,
+    PROTOCOLS,
+    RESPONSES,
+    Clients,
+    Said,
+    check_open_responses,
+    events_in,
+    post,
+    said,
+    user,
+)
 from tests.support.router import CHAT, Router
 from tests.workers.chat import scripted
 from tests.workers.chat.scripted import HELLO
@@ -201,3 +214,40 @@ def test_a_prompt_is_cached_for_its_own_key_whatever_header_another_sends(router
     asks.append((CHAT, {"messages": user(f"{'chat' * 150}[hello]")}, in_chat))
     for ask in asks:
         assert [cached_tokens(key, *ask) > 0 for key in ("owner", "other", "owner")] == [False, False, True]
+
+
+def pdf_saying(text):
+    """It lacks the table of offsets, which readers rebuild."""
+    page = "/Type/Page/Parent 2 0 R/MediaBox[0 0 200 200]/Contents 4 0 R/Resources<</Font<</F 5 0 R>>>>"
+    content = f"BT /F 9 Tf 9 99 Td ({text}) Tj ET"
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<<{page}>>",
+        f"<</Length {len(content)}>>stream\n{content}\nendstream",
+        "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
+    ]
+    body = "".join(f"{number} 0 obj\n{each}\nendobj\n" for number, each in enumerate(objects, 1))
+    return base64.b64encode(f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()).decode()
+
+
+def test_a_pdfs_text_reaches_the_model(clients):
+    def counts(text):
+        data = pdf_saying(text)
+        file = {"type": "input_file", "file_data": f"data:application/pdf;base64,{data}"}
+        document = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": data}}
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "read", "input": {}}]}
+        result = user([{"type": "tool_result", "tool_use_id": "c", "content": [document]}])
+        return [
+            clients.openai.responses.input_tokens.count(model="m", input=user([file])).input_tokens,
+            clients.anthropic.messages.count_tokens(model="m", messages=user([document])).input_tokens,
+            clients.anthropic.messages.count_tokens(model="m", messages=[*user("a"), call, *result]).input_tokens,
+        ]
+
+    assert counts("Rain tomorrow") == [count + len(" tomorrow") for count in counts("Rain")]
+
+
+@pytest.mark.parametrize("cue", ["[hello]", "[think]", "[call]", "[forever]"])
+def test_a_workers_answers_follow_the_open_responses_schema(served, cue):
+    check_open_responses(post(served, RESPONSES, "m", cue, 20, tools=RESPONSES.tools).json())
+    check_open_responses(*events_in(post(served, RESPONSES, "m", cue, 20, tools=RESPONSES.tools, stream=True).text))

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from pathlib import Path
 
 import ollama
 import pytest
@@ -162,3 +164,15 @@ def test_llama_server_serves_every_dialect_through_its_chat_route(router, progra
     clients = Clients(router)
     used = clients.openai.responses.create(model="gguf", input=CAPITAL, max_output_tokens=1).usage.input_tokens
     assert clients.anthropic.messages.count_tokens(model="gguf", messages=user(CAPITAL)).input_tokens == used
+
+
+def test_a_past_attachment_blocks_no_conversation_with_a_gguf_model(router, program):
+    path = f"{os.environ['PATH']}{os.pathsep}{Path(program('llama-server')).parent}"
+    model = {"model": str(smollm_gguf()), "defaults": {"temperature": 0, "max_tokens": 10}}
+    router.start(env={"PATH": path}, models={"gguf": model}, spare_workers=0)
+    image = {"type": "image_url", "image_url": {"url": samples.data_url(samples.png("white"))}}
+    file = {"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERi0x", "filename": "a.pdf"}}
+    history = [*user([image, file]), {"role": "assistant", "content": "I see."}, *user(CAPITAL)]
+    assert "Paris" in router.ask("gguf", messages=history).json()["choices"][0]["message"]["content"]
+    assert "Paris" in said(router, RESPONSES, "gguf", history).text
+    assert "image input is not supported" in router.ask("gguf", messages=user([image])).text

@@ -1,9 +1,10 @@
 """Which handler answers each route of a dialect."""
 
-from router.api.dialects import messages, ollama, responses
+from router.api.dialects import attachments, messages, ollama, responses
 from router.api.service import Handler
 
 DIALECT_ROUTES: dict[str, dict[str, Handler]] = {
+    "/v1/chat/completions": {"POST": attachments.chat},
     "/v1/messages": {"POST": messages.create},
     "/v1/messages/count_tokens": {"POST": messages.count},
     "/v1/responses": {"POST": responses.create},
