@@ -34,7 +34,7 @@ def test_every_public_name_is_still_there(today, release, section):
 @pytest.mark.parametrize("path", REGISTRIES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_released_example_registry_still_loads_whole(path):
     written = yaml.safe_load(path.read_text())["models"]
-    config = load(Sources(path, environ={"HOME": "/home/you"}))
+    config = load(Sources(path, environ={"HOME": "/home/you", "HOME_KEY": "sk-home"}))
     assert list(config.models) == list(written)
     for name, entry in written.items():
         assert list(config.models[name].entry.aliases) == list(entry.get("aliases", ()))
