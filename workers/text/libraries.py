@@ -1,7 +1,7 @@
 """What the chat layer borrows from mlx-lm and mlx-vlm: templates written in code, and the places of media.
 
-Both libraries import MLX, so each is imported only for a model that needs it. Little of this is documented: each name
-is looked up plainly, so that its loss is an error, and a test uses each.
+Both libraries import MLX, so each is imported only for a model that needs it. Little of this is documented, so a
+test uses each name.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,6 +25,8 @@ def render_with_media(processor: Any, config: Mapping[str, Any], messages: list[
     every message. So a message that has either is formatted by itself.
     """
     utils, config = import_module("mlx_vlm.prompt_utils"), dict(config)
+    # It would sort the tools' keys, and show the model its parameters in another order than a grammar demands them.
+    vars(utils)["_sort_tool_schema_keys"] = lambda tools: tools
 
     def parts(message: dict[str, Any], *types: str) -> list[dict[str, Any]]:
         return [] if isinstance(message["content"], str) else [p for p in message["content"] if p["type"] in types]

@@ -34,14 +34,19 @@ def _trained():
 
 
 class Rig:
-    def __init__(self, template, folder="", *, tokenizer_class=PreTrainedTokenizerFast, memory=None, **options):
+    def __init__(self, template, folder="", *, vlm_type=None, tokenizer_class=PreTrainedTokenizerFast, **options):
         inner = Tokenizer.from_str(_trained())
         inner.add_special_tokens(sorted(set(_MARKERS.findall(template or ""))))
         self.tokenizer = tokenizer_class(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
-        self.engine = SimpleNamespace(tokenizer=self.tokenizer, processor=None, config={}, context_tokens=None)
+        processor = None
+        if vlm_type:  # mlx-vlm then shapes the messages, as it does for a model of this type
+            processor = SimpleNamespace(tokenizer=self.tokenizer)
+        self.engine = SimpleNamespace(
+            tokenizer=self.tokenizer, processor=processor, config={"model_type": vlm_type}, context_tokens=None
+        )
         self.engine.vocabulary_size, self.engine.end_tokens = len(self.tokenizer), frozenset({0})
         self.spec = LoadSpec("m", "chat", str(folder), f"{folder}/socket")
-        memory = memory or Allowance(lambda *_, **__: None, lambda: None)
+        memory = Allowance(lambda *_, **__: None, lambda: None)
         self.planner = Planner(self.engine, ChatOptions(chat_template=template, **options), self.spec, memory)
 
     def prompt(self, messages, key="", **fields):

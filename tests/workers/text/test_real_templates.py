@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import pytest
 
-from tests.workers.text.planning import REAL, calling, real, result, talk, tool
+from tests.workers.text.planning import REAL, Rig, calling, real, result, talk, tool
 from workers.runtime.errors import WorkerError
 from workers.text.chat.thinking import EFFORTS
 
@@ -101,6 +101,29 @@ def test_no_conversation_is_refused_and_no_message_is_lost(name):
         except WorkerError as error:
             faults[case] = str(error)
     assert faults == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [
+        *(
+            ("qwen3_5_think", "qwen3_5"),
+            ("qwen3_8", "qwen3_5_moe"),
+            ("qwen3_vl", "qwen3_vl"),
+            ("qwen2_5_vl", "qwen2_5_vl"),
+        ),
+        *(("gemma3", "gemma3"), ("gemma4", "gemma4"), ("gemma4_v10", "gemma4"), ("diffusion_gemma", "diffusion_gemma")),
+        *(("mistral_medium_3_5", "mistral3"), ("lfm2_2_5_vl_v2", "lfm2_vl"), ("muse_glimmer", "muse_glimmer")),
+        *(("smolvlm", "smolvlm"), ("idefics3", "idefics3"), ("llava_next", "llava_next"), ("glm4moe", "glm4v_moe")),
+    ],
+)
+def test_a_vision_model_gets_the_same_prompt_on_both_engines(name, model_type):
+    seeing = Rig(REAL[name], vlm_type=model_type)
+    for case, (messages, fields) in CONVERSATIONS.items():
+        if case != "an image in a result":
+            # Gemma 4's template puts a space after a system message that comes as parts.
+            text = re.sub(r" (<turn\|>|<\|tool>)", r"\1", seeing.text(messages, **fields))
+            assert text == real(name).text(messages, **fields), case
 
 
 @every_template
