@@ -229,7 +229,7 @@ def test_an_aliass_defaults_can_ask_for_compaction_and_do_not_spoil_its_summary(
     body, plan = from_responses({"input": "a"}, Destination("m", defaults=defaults))
     assert plan.compact_at_tokens == 1000 and worker.read_chat(defaults | json.loads(body))
     question = worker.read_chat(defaults | json.loads(compaction.summary_request(json.loads(body), 1000)[0]))
-    assert (question.answer_schema, question.template_variables) == (None, {"enable_thinking": False})
+    assert (question.answer_schema, question.chat_template_kwargs) == (None, {"enable_thinking": False})
 
 
 CALLED = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": {"city": "Paris"}}

@@ -21,6 +21,7 @@ def words(count, seed):
 
 def chat(router, model, text, max_tokens=16):
     body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
+    body["temperature"] = 0
     return router.client.post("/v1/chat/completions", json=body, timeout=600)
 
 

@@ -34,7 +34,7 @@ def served(tmp_path_factory):
     models |= {
         "tools": {"model": script, "kind": "chat"},
         "text-as-vlm": {"model": script, "kind": "vlm"},
-        "eyes": {"model": str(smolvlm(tmp_path_factory.mktemp("smolvlm")))},
+        "eyes": {"model": str(smolvlm(tmp_path_factory.mktemp("smolvlm"))), "options": {"temp": 0}},
         "embed": {"model": str(snapshot(MINILM))},
         "rerank": {"model": str(snapshot(RERANKER))},
     }

@@ -19,7 +19,7 @@ def models(folder):
     snapshot(SMOLLM)
     return {
         "whisper": {"model": WHISPER, "aliases": ["whisper-1"]},
-        "chat": {"model": SMOLLM},
+        "chat": {"model": SMOLLM, "options": {"temp": 0}},
         "voice": {"model": str(tiny_soprano(folder / "soprano"))},
     }
 

@@ -12,7 +12,7 @@ from tests.support.models import SMOLLM, snapshot
 from tests.workers.chat import scripted
 from tests.workers.chat.clients import NAME, connect, error_of, events_of, user
 from tests.workers.chat.scripted import DICE, HELLO, IDS, TOOLS
-from workers.contract.protocol import KEY_HEADER, MODEL_HEADER
+from workers.contract.protocol import KEY_HEADER, MODEL_HEADER, PROMPT_TOKENS_HEADER
 
 pytestmark = pytest.mark.slow
 
@@ -126,7 +126,7 @@ def test_a_stream_has_the_official_type_and_ends_with_usage(api):
     assert [chunk.choices[0].delta.role for chunk in chunks[:-1] if chunk.choices[0].delta.role] == ["assistant"]
     assert {chunk.model for chunk in chunks} == {NAME}
     assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], 6)
-    assert response.headers["Transfer-Encoding"] == "chunked"
+    assert (response.headers["Transfer-Encoding"], response.headers[PROMPT_TOKENS_HEADER]) == ("chunked", "1")
 
 
 @pytest.mark.parametrize("options", [{}, None, {"include_usage": None}])
