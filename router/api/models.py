@@ -14,6 +14,7 @@ from router.api.snapshots import encode_listing
 from router.calls.caller import Caller
 from router.config import Model
 from router.errors import ApiError
+from router.models import adapters
 from router.models.names import Target
 from router.pool.pool import Pool
 from workers.contract.voices import OPENAI_VOICES, list_voices
@@ -33,6 +34,7 @@ def _card(pool: Pool, name: str, model: Model) -> dict[str, Any]:
         "state": pool.view.state_of(model.name),
         "kind": pool.view.kind_of(model),
         "alias_of": None if name == model.name else model.name,
+        "has_adapter": adapters.of_alias(model, name) is not None,
         "context_length": files.context_length if files else None,
         "capabilities": files.capabilities if files else (),
         # What Anthropic's clients require.

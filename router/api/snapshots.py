@@ -91,4 +91,5 @@ class Snapshots:
             aliases = [alias for alias in model["aliases"] if caller.may_use(alias, model["id"])]
             if aliases or caller.sees(model["id"]):
                 censored = {key: caller.censor(model[key], names) for key in _MESSAGES if model[key]}
-                yield model | censored | {"aliases": aliases}
+                adapters = [alias for alias in model["adapters"] if alias in aliases]
+                yield model | censored | {"aliases": aliases, "adapters": adapters}

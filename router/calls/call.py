@@ -15,6 +15,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import TracebackType
 from typing import Protocol, TypeVar
 
@@ -130,6 +131,7 @@ class Call:
         self.began_at = self.pool.clock.now()
         self.first_byte_at: float | None = None
         self.lease: Lease | None = None  # the latest
+        self.adapter: Path | None = None  # the folder of the target's
         self._bodies: list[Body] = []
 
     def __enter__(self) -> "Call":
@@ -177,6 +179,7 @@ class Call:
         while True:
             self._resolve()
             request.check(self)
+            self.adapter = await self._find_adapter() if self.target.adapter is not None else None
             lease = self.lease = self.new_lease(request, waited_seconds)
             self._calls.waiting[lease] = self
             has_begun = False
@@ -218,12 +221,12 @@ class Call:
         )
 
     def has_moved(self, lease: Lease) -> bool:
-        """Whether a reload has made it a lease of the wrong server."""
+        """Whether a reload has made it a lease of the wrong server, or for another adapter."""
         try:
-            model = self._present_target().model
+            target = self._present_target()
         except ApiError:
             return True
-        return model is not lease.model and _server(model) != _server(lease.model)
+        return target.adapter != self.target.adapter or _server(target.model) != _server(lease.model)
 
     def _present_target(self) -> Target:
         names = self.registry.names
@@ -231,6 +234,13 @@ class Call:
 
     def _resolve(self) -> None:
         self.target = self._present_target()
+
+    async def _find_adapter(self) -> Path:
+        try:
+            return await self.pool.adapters.folder_of(self.target)
+        except ApiError as error:
+            error.message = self.caller.censor(error.message, self.registry.names)
+            raise
 
     async def _send(self, request: Sendable[Reached], lease: Lease, held: AsyncExitStack) -> Reached:
         if self.has_moved(lease):

@@ -3,6 +3,7 @@
 The changes are worked out once the lease is granted, from the registry's entry then in force.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from router.pool.endpoint import BROKEN
 from router.pool.lease import Lease
 from router.pool.llama_slots import slots_for
 from workers.contract.kinds import KINDS, REQUIRED_FIELDS
-from workers.contract.protocol import HANDED_BACK_HEADER, KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER
+from workers.contract.protocol import ADAPTER_HEADER, HANDED_BACK_HEADER, KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER
 
 JSON = "application/json"
 # A built-in worker serves each of these under the other path.
@@ -40,7 +41,8 @@ _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
     | {"proxy-connection", "proxy-authenticate", "proxy-authorization"}
 )
-_MODEL_HEADER, _PRIORITY_HEADER, _KEY_HEADER = _OWN = istr(MODEL_HEADER), istr(PRIORITY_HEADER), istr(KEY_HEADER)
+_OWN = istr(MODEL_HEADER), istr(PRIORITY_HEADER), istr(KEY_HEADER), istr(ADAPTER_HEADER)
+_MODEL_HEADER, _PRIORITY_HEADER, _KEY_HEADER, _ADAPTER_HEADER = _OWN
 _NOT_TO_WORKER = _HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", *map(str.lower, _OWN)}
 
 
@@ -160,6 +162,8 @@ class Request:
             headers[_PRIORITY_HEADER] = lease.priority
             if call.caller.key:
                 headers[_KEY_HEADER] = call.caller.key_id
+            if call.adapter:
+                headers[_ADAPTER_HEADER] = quote(os.fsencode(call.adapter))
         elif key := model.entry.api_key:
             headers["Authorization"] = f"Bearer {key}"
             if "anthropic-version" in self.headers:

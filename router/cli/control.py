@@ -77,6 +77,8 @@ def _remarks(model: dict[str, Any]) -> Iterator[str]:
         yield f"{count} of its running requests {'waits' if count == 1 else 'wait'} for memory"
     if model["wished"] and not model["pid"] and not model["download"]:
         yield "an operator's load is waiting for room"
+    if model["adapters"]:
+        yield f"with adapters as {', '.join(model['adapters'])}"
     if model["prefetched"]:
         yield "prefetched, and not used yet"
     if model["leaving_because"]:

@@ -41,7 +41,7 @@ COMMON_NAMES = frozenset(
 _ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
 _AS_READ = "Send the conversation as the model is to read it."
 _REFUSED = {
-    **dict.fromkeys(("adapters", "adapter_path", "draft_model", "chat_template"), _ONE_MODEL),
+    **dict.fromkeys(("adapter", "adapters", "adapter_path", "draft_model", "chat_template"), _ONE_MODEL),
     **dict.fromkeys(("functions", "web_search_options"), "Offer functions in `tools`."),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "Send a schema."),
     **dict.fromkeys(("grammar", "json_schema", "structured_outputs"), "Send a schema."),

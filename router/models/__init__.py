@@ -4,6 +4,7 @@
 
     names                 which model a name means
     defaults              which of an entry's request defaults its worker would ignore
+    adapters              where an alias's adapter is, and whether it suits its model
     discovery, sources/   the models on disk without an entry, with one file for each place
     locate                all that a model's files tell without starting it, from these:
       weights, gguf         the weight files and their headers

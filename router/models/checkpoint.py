@@ -12,7 +12,7 @@ from router.config import Model
 from router.config.resolved import absolute
 from router.models import blas, weights
 from router.models.sources import hub
-from workers.contract import backends, speech, vectors
+from workers.contract import adapters, backends, speech, vectors
 from workers.contract.installing import install_step
 from workers.contract.options import FOLDER_OPTIONS, OPTIONS
 
@@ -21,7 +21,6 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", 
 _VISION_WEIGHT = re.compile(
     r"vis(ion|ual)|image|img|patch|vit\b|vpm|clip|siglip|projector|connector|aligner|multi_?modal"
 )
-_ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 
 @dataclass(frozen=True)
@@ -123,14 +122,18 @@ def _why_not_folder(option: str, value: Any, model: Model) -> str | None:
     if not folder.is_dir():
         return f"its {option}, {folder}, is not a folder"
     if option == "adapter_path":
-        missing = [name for name in _ADAPTER_FILES if not (folder / name).is_file()]
-    else:
-        missing = [] if (folder / "config.json").is_file() else ["config.json"]
-        missing += weights.missing_shards(folder) if weights.in_folder(folder) else ["weights"]
+        try:
+            adapters.when_written(folder, lambda: adapters.describe(folder))
+        except adapters.BadAdapter as error:
+            # What mlx-lm or mlx-vlm wrote, they can build into the model.
+            if not (isinstance(error, adapters.NeedsOwnWorker) and (folder / adapters.MLX_FILE).is_file()):
+                return f"its {option} can't be used: {error}"
+        return None
+    missing = [] if (folder / "config.json").is_file() else ["config.json"]
+    missing += weights.missing_shards(folder) if weights.in_folder(folder) else ["weights"]
     if missing:
         return f"its {option}, {folder}, lacks {missing[0]}"
-    files = [folder / _ADAPTER_FILES[1]] if option == "adapter_path" else weights.in_folder(folder)
-    return weights.damage(folder, files)
+    return weights.damage(folder, weights.in_folder(folder))
 
 
 def _own_options(model: Model) -> dict[str, Any]:

@@ -46,9 +46,9 @@ def ignored(model: Model, kind: str | None) -> Iterator[str]:
     )
     for alias, fields in [(None, {"system": entry.system} | entry.defaults), *entry.aliases.items()]:
         for name, value in fields.items():
-            is_priority = alias and name == "priority" and isinstance(value, str)
+            is_aliases_own = alias and (name == "adapter" or (name == "priority" and isinstance(value, str)))
             whose = f" of the alias {alias!r}" if alias else ""
-            if not (value is None or is_priority or name.removesuffix("[]") in known):
+            if not (value is None or is_aliases_own or name.removesuffix("[]") in known):
                 yield f"the default {name!r}{whose} {_verdict(name, kinds, known)}"
             elif name in NUMBER_FIELDS and isinstance(value, str):
                 yield f"the default {name!r}{whose} must be a number, written like 2000 or 0.7"

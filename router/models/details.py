@@ -127,7 +127,6 @@ def _count_parameters(files: list[Path], bits: int | None) -> Counter[str]:
         for name, tensor in weights.tensors(path).items():
             if bits and name.endswith((".scales", ".biases")):
                 continue
-            with contextlib.suppress(LookupError, TypeError):
-                size = math.prod(tensor["shape"])
-                counts[tensor["dtype"]] += size * 32 // bits if bits and tensor["dtype"] == "U32" else size
+            size = math.prod(tensor.shape)
+            counts[tensor.dtype] += size * 32 // bits if bits and tensor.dtype == "U32" else size
     return counts

@@ -72,6 +72,9 @@ class Downloads:
             del self.progress[model.name]
         return progress.total_bytes
 
+    async def run_adapter(self, model: Model, repo_id: str) -> None:
+        await self._run(model, DownloadOrder(repo_id, is_adapter=True), Progress())
+
     async def _run(self, model: Model, order: DownloadOrder, progress: Progress) -> None:
         command = [*PYTHON_MODULE, "router.models.hub_client", json.dumps(dataclasses.asdict(order))]
         # The token and endpoint may be the model's own, but the cache must be where the router looks.

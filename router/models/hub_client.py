@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from router.models.sources import hub
 from router.models.weights import MLX_SUFFIXES
+from workers.contract import adapters
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -46,6 +47,7 @@ class DownloadOrder:
     revision: str | None = None
     with_code: bool = False
     only: tuple[str, ...] = ()  # these files, in place of the model
+    is_adapter: bool = False  # its repo often holds a training run's other checkpoints too
 
 
 def wanted_files(names: list[str], with_code: bool) -> list[str]:
@@ -102,6 +104,8 @@ def _list_files(api: "HfApi", order: DownloadOrder) -> tuple[str, dict[str, int]
     info = api.model_info(order.repo_id, revision=order.revision, files_metadata=True, timeout=30)
     listed = {file.rfilename: file.size for file in info.siblings or []}
     names = wanted_files(list(listed), order.with_code)
+    if order.is_adapter and len(names := [name for name in names if name in adapters.FILES]) < 2:
+        raise DownloadFailed(f"it is no adapter: it lacks {adapters.CONFIG_FILE}, or weights in safetensors")
     if not any(name.endswith(MLX_SUFFIXES) for name in names):
         advice = "Look for a conversion under mlx-community"
         if any(name.endswith(".gguf") for name in listed):

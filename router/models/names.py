@@ -10,7 +10,7 @@ from router.config import Config, Model
 from router.config.resolved import HUB_ID, LATEST, absolute
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
-from router.models import discovery, llama_cpp
+from router.models import adapters, discovery, llama_cpp
 from router.models.discovery import Found
 from workers.contract.access import is_within
 from workers.contract.kinds import KINDS
@@ -27,6 +27,7 @@ class Target:
     name: str = ""  # the model's name or the alias, as it is listed
     priority: str | None = None  # the alias's own
     system: str | None = None  # for a conversation that has no system prompt: the alias's, or else the entry's
+    adapter: str | None = None  # the alias's: a folder or a hub id
 
 
 def kinds_serving(route: str) -> list[str]:
@@ -167,9 +168,11 @@ def _target(model: Model, name: str) -> Target:
     """`priority` and `system` are the router's own as text. In any other form they are some server's request field."""
     entry, own = model.entry, dict(model.entry.aliases.get(name, {}))
     priority = own.pop("priority").lower() if isinstance(own.get("priority"), str) else None
+    adapter = adapters.of_alias(model, name)
+    own = {key: value for key, value in own.items() if key != "adapter" or adapter is None}
     defaults = entry.defaults | ({} if entry.system is None else {"system": entry.system}) | own
     system = defaults.pop("system", None) if isinstance(defaults.get("system"), str | None) else None
-    return Target(model, defaults, name, priority, system or None)
+    return Target(model, defaults, name, priority, system or None, adapter)
 
 
 def _source(model: Model) -> str | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from router.config import Config, Model
 from router.errors import ApiError
 from router.memory.learned import Learned
-from router.models import blas, defaults, details, llama_cpp
+from router.models import adapters, blas, defaults, details, llama_cpp
 from router.models.discovery import Discovery
 from router.models.locate import Located, NoSuchModel, locate, locate_all, why_unusable
 from router.models.names import Names, Target, kinds_serving, listed_models
@@ -59,7 +59,8 @@ def prepare(config: Config, learned: Learned, known: Mapping[str, tuple[str, Loc
 
 def _warnings(model: Model, files: Located | None) -> list[str]:
     ignored = defaults.ignored(model, (files and files.kind) or model.entry.kind)
-    return [f"{model.name}: {warning}" for warning in (*(files.warnings if files else ()), *ignored)]
+    found = (*(files.warnings if files else ()), *ignored, *adapters.problems(model, files))
+    return [f"{model.name}: {warning}" for warning in found]
 
 
 class Registry:

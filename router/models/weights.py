@@ -12,10 +12,11 @@ from typing import Any
 
 from router.models import gguf
 from router.units import format_size
+from workers.contract import safetensors
+from workers.contract.safetensors import Tensor
 
 MLX_SUFFIXES = (".safetensors", ".npz", ".pth")
 SUFFIXES = (".safetensors", ".npz", ".gguf", ".pth", ".pt", ".bin", ".onnx")
-_LARGEST_HEADER_BYTES = 100 * 10**6
 _BAD_HEADER = (ValueError, AttributeError, LookupError, TypeError, RecursionError)
 _LFS_POINTER = b"version https://git-lfs"
 _DEEPEST_FOLDER = 2
@@ -120,14 +121,13 @@ def _least_bytes(path: Path) -> int:
         raise ValueError("not an archive")
     if path.suffix != ".safetensors":
         return 0
-    header_bytes, described = _read_header(path)
-    return header_bytes + int(max((each["data_offsets"][1] for each in described.values()), default=0))
+    return max((each.start + each.size_bytes for each in safetensors.read(path).values()), default=0)
 
 
-def tensors(path: Path) -> dict[str, dict[str, Any]]:
+def tensors(path: Path) -> dict[str, Tensor]:
     """The tensors that a safetensors file describes, by name, or none if its header can't be read."""
     try:
-        return _read_header(path)[1] if path.suffix == ".safetensors" else {}
+        return safetensors.read(path) if path.suffix == ".safetensors" else {}
     except _BAD_HEADER:
         return {}
 
@@ -136,15 +136,7 @@ def _half_precision_bytes(path: Path, size_bytes: int) -> int:
     if path.suffix != ".safetensors":
         return size_bytes
     try:
-        described = _read_header(path)[1].values()
-        return sum(2 * math.prod(each["shape"]) for each in described if each["dtype"] in ("F16", "BF16"))
+        described = safetensors.read(path).values()
+        return sum(2 * math.prod(each.shape) for each in described if each.dtype in ("F16", "BF16"))
     except _BAD_HEADER:
         return size_bytes
-
-
-def _read_header(path: Path) -> tuple[int, dict[str, dict[str, Any]]]:
-    """A safetensors header's size, and its tensors."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length if length <= _LARGEST_HEADER_BYTES else 0))
-    return 8 + length, {name: tensor for name, tensor in header.items() if name != "__metadata__"}

@@ -15,6 +15,7 @@ from router.errors import ApiError
 from router.journal import GuessSettled, Happening, Journal, Report, What
 from router.memory.learned import Learned
 from router.models.registry import Registry
+from router.pool.adapters import AdapterFiles
 from router.pool.endpoint import Endpoint
 from router.pool.files import ModelFiles
 from router.pool.fleet import Fleet
@@ -50,6 +51,7 @@ class Pool:
         )
         self.fleet = Fleet(context, self.registry, learned, journal)
         self._files = ModelFiles(context, self.registry, journal, self._leases_of, self._forget_if_made_up)
+        self.adapters = AdapterFiles(self.registry, self._files.downloads, self.download)
         self.view = View(self._scheduler, self.registry, self.fleet, self._files.downloads, self.leases, self.clock)
         self._events: deque[events.Event] = deque()
         self._last_ticket = 0
@@ -154,6 +156,7 @@ class Pool:
             worker.leaving = True  # or a silent socket would keep its place from the queue
         self.dispatch(events.Shutdown(timeout_seconds))
         self._files.cancel_fetches(only_outdated=False)
+        self.adapters.cancel_fetches()
         self._announce_change()
 
     def cut_all(self) -> None:

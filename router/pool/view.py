@@ -7,6 +7,7 @@ from typing import Any
 
 from router.clock import Clock
 from router.config import Model
+from router.models import adapters
 from router.models.downloads import Downloads
 from router.models.registry import Registry
 from router.pool.builtin import BuiltinWorker
@@ -140,6 +141,7 @@ class View:
         return {
             "id": model.name,
             "aliases": list(entry.aliases),
+            "adapters": list(adapters.of(model)),
             "source": "model" if entry.model else "command" if entry.command else "url",
             "kind": self.kind_of(model),
             "pinned": entry.pinned,

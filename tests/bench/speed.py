@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from tests.bench import (
+    adapter_speed,
     checkout_speed,
     conversation_speed,
     dialect_speed,
@@ -30,6 +31,7 @@ BENCHMARKS = {
         checkout_speed.throughput,
         checkout_speed.first_answer,
         checkout_speed.peak,
+        adapter_speed.adapters,
         swap_speed.cold_start,
         swap_speed.back_to_back,
         swap_speed.command_swaps,

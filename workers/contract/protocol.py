@@ -46,6 +46,8 @@ MODEL_HEADER = "X-MLX-Swap-Model"
 PRIORITY_HEADER = "X-MLX-Swap-Priority"
 # Stands for the caller's key, and is absent without one. What one key's prompts left in a cache serves no other.
 KEY_HEADER = "X-MLX-Swap-Key"
+# The folder of the adapter that the client's alias names, percent-encoded.
+ADAPTER_HEADER = "X-MLX-Swap-Adapter"
 # On a text worker's streamed answer: the length of the prompt, which a dialect may have to give before the usage comes.
 PROMPT_TOKENS_HEADER = "X-MLX-Swap-Prompt-Tokens"
 # On a worker's 503: it has not begun the request, and the router is to queue it again.

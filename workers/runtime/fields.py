@@ -11,7 +11,7 @@ from workers.runtime.errors import WorkerError, unsupported
 ONE_MODEL = "A worker serves one model: set it under `options` in a registry entry of its own."
 # For each field that a route refuses: the values that ask for nothing, and what to do instead.
 Refusals = Mapping[str, tuple[tuple[object, ...], str]]
-ANOTHER_MODEL: Refusals = dict.fromkeys(("adapters", "adapter_path", "draft_model"), (("",), ONE_MODEL))
+ANOTHER_MODEL: Refusals = dict.fromkeys(("adapter", "adapters", "adapter_path", "draft_model"), (("",), ONE_MODEL))
 
 
 def refuse_unsupported(body: Mapping[str, Any], refusals: Refusals) -> None:

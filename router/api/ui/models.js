@@ -55,8 +55,9 @@ function matches({ id, aliases, kind, source, state, pid, pinned }, term) {
   return [id, ...aliases].some((name) => name.toLowerCase().includes(term)) || words.some((word) => word && word.startsWith(term));
 }
 
-function about({ kind, source, pinned, aliases }) {
-  return joined(kind ?? (source !== "model" && source), pinned && "pinned", aliases.length && `also ${aliases.join(", ")}`);
+function about({ kind, source, pinned, aliases, adapters }) {
+  const names = aliases.map((name) => (adapters.includes(name) ? `${name} (adapter)` : name));
+  return joined(kind ?? (source !== "model" && source), pinned && "pinned", aliases.length && `also ${names.join(", ")}`);
 }
 
 function detail(model, eviction, now) {

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from workers import media
 from workers.contract.options import ChatOptions, VlmOptions
-from workers.contract.protocol import PROMPT_TOKENS_HEADER, LoadSpec
+from workers.contract.protocol import ADAPTER_HEADER, PROMPT_TOKENS_HEADER, LoadSpec
 from workers.runtime.errors import WorkerError
 from workers.runtime.host import Host
 from workers.runtime.server import Answer, Routes, Streamed, WorkerRequest
@@ -41,12 +42,10 @@ class TextApi:
         }
 
     async def _chat(self, request: WorkerRequest) -> Answer:
-        plan = await self._apart(request, lambda body, left: self._planner.chat(read_chat(body), request.key, left))
-        return await self._answer(request, plan)
+        return await self._answer(request, lambda body, left: self._planner.chat(read_chat(body), request.key, left))
 
     async def _text(self, request: WorkerRequest) -> Answer:
-        plan = await self._apart(request, lambda body, left: self._planner.text(read_text(body), left))
-        return await self._answer(request, plan)
+        return await self._answer(request, lambda body, left: self._planner.text(read_text(body), left))
 
     async def _tokenize(self, request: WorkerRequest) -> Answer:
         return await self._apart(request, lambda body, left: self._count(body, request.key, left))
@@ -67,7 +66,15 @@ class TextApi:
             return {"count": error.fields["prompt_tokens"], "estimated": True}
         return {"count": len(tokens), "tokens": list(tokens)}  # the router reads only the first
 
-    async def _answer(self, request: WorkerRequest, plan: Plan) -> Answer:
+    async def _answer(self, request: WorkerRequest, make_plan: Callable[[dict[str, Any], Cancelled], Plan]) -> Answer:
+        def prepare(body: dict[str, Any], left: Cancelled) -> Plan:
+            plan = make_plan(body, left)
+            adapter = self._engine.adapter(unquote(request.http.headers.get(ADAPTER_HEADER, "")), left)
+            return dataclasses.replace(
+                plan, order=lambda index: dataclasses.replace(plan.order(index), adapter=adapter)
+            )
+
+        plan = await self._apart(request, prepare)
         spool = request.cleanup.enter_context(spool_in(media.scratch_folder(request.spec)))
         completion = Completion(plan, request, self._engine, self._planner.vocabulary, spool)
         request.cleanup.callback(completion.cancel)

@@ -7,6 +7,7 @@
     cache               what was computed of earlier prompts: a tree of blocks, in memory and on disk
     costs, charge       what a step takes, and whether the worker may take it
     batch, sampling     one step of the answers
+    adapters            the LoRAs, of which each row of a step may have its own
     backend, lm, vlm    what differs between the two libraries; `layers` is the state that both keep
 
 The engine runs its own loop, and not a library's, because it must know what each step takes before it takes it.

@@ -27,6 +27,7 @@ class Backend(ABC):
     tokenizer: Any
     processor: Any = None
     end_tokens: frozenset[int]
+    language: Any  # the part of the model that adapters change
     models: list[Any]  # the main one, and any draft model
     load_again: "Callable[[], Backend]"
     reads_together = False  # whether `read` takes several prompts at once

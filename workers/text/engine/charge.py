@@ -8,7 +8,6 @@ import mlx.core as mx
 from workers.runtime import limits
 from workers.runtime.allowance import Allowance, Verdict
 from workers.text.engine.backend import Backend
-from workers.text.engine.cache.tree import PromptCache
 from workers.text.engine.planner import Plan, Room, Wait, Want
 
 # The charge is asked for in steps of this size, so that most tokens need no question.
@@ -25,17 +24,15 @@ GIVE_BACK_SECONDS = 2.0
 class Charge:
     """Sizes here are of the whole process, as the operating system sees it."""
 
-    def __init__(self, memory: Allowance, cache: PromptCache, backend: Backend) -> None:
-        self._memory, self._cache, self._backend = memory, cache, backend
+    def __init__(self, memory: Allowance, backend: Backend) -> None:
+        self._memory, self._backend = memory, backend
         self._pool_bytes = min(limits.CACHE_LIMIT_BYTES, max(POOL_BYTES, POOL_SHARE * backend.weights_bytes))
         self._held_bytes = self._resting_bytes = float(memory.held_bytes())
         self._asked: tuple[float, float, int] = (0, 0, 0)
-        self._is_coming = False
         self._used_bytes = self._recent_bytes = 0.0
         self._trimmed_at = self._reviewed_at = 0.0
         self._make_way_since = math.inf
         self.limit_bytes = math.inf  # for MLX's arrays, during the present step
-        memory.count_cached = lambda: cache.size_bytes + backend.features_bytes
 
     def room(self) -> Room:
         memory, cached_bytes = self._memory, self._memory.count_cached()

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from workers.runtime.estimates import Correction, Shape
 from workers.text.engine import layers as model_layers
+from workers.text.engine.adapters import Adapters
 from workers.text.engine.backend import Backend
 from workers.text.engine.batch import Batches
 from workers.text.engine.interface import Media
@@ -27,6 +28,7 @@ class Costs:
         config: Mapping[str, Any],
         backend: Backend,
         batches: Batches,
+        adapters: Adapters,
         logits: Any,
         parts: Sequence[tuple[PartSize, PartSize, bool]],
     ) -> None:
@@ -34,6 +36,7 @@ class Costs:
         self._text = Shape.of({**config, **(config.get("text_config") or {})})
         self._vision = config.get("vision_config") or {}
         self._backend, self._batches, self.weights_bytes = backend, batches, backend.weights_bytes
+        self._adapters = adapters
         self._number_bytes, self._vocabulary_size = int(logits.itemsize), int(logits.shape[-1])
         self._plain, self._quantized = Counter(each[0] for each in parts), Counter(each[1] for each in parts)
         self._uncut = Counter(plain for plain, _, is_cut in parts if not is_cut)
@@ -61,10 +64,14 @@ class Costs:
 
     def read_bytes(self, jobs: Rows, stops: Sequence[int]) -> float:
         merged_bytes = self.state_bytes(max(stops), len(jobs)) if len(jobs) > 1 else 0
-        return self._reading.corrected(self._read_formula(jobs, stops)) + merged_bytes
+        return (
+            self._reading.corrected(self._read_formula(jobs, stops))
+            + merged_bytes
+            + self._adapters.stacking_bytes(jobs)
+        )
 
     def answer_bytes(self, rows: Rows) -> float:
-        return self._answering.corrected(self._answer_formula(rows))
+        return self._answering.corrected(self._answer_formula(rows)) + self._adapters.stacking_bytes(rows)
 
     def embedding_bytes(self, tokens: int, media: Media | None) -> float:
         """What it takes to turn a prompt into the vectors that the language model reads."""

@@ -101,6 +101,7 @@ class Order:
     scores_prompt: bool = False  # whether the prompt's own tokens get log probabilities and `alternatives` too
     priority: str = "normal"
     key: str = ""  # stands for the caller's key: only orders with the same one share cached prompts
+    adapter: Any = None  # what `Engine.adapter` gave
     denoising: Mapping[str, Any] = field(default_factory=dict)  # mlx-vlm's request fields for a diffusion model
 
     @property
@@ -181,6 +182,12 @@ class Engine(Protocol):
 
     def preparing_bytes(self, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str]) -> int:
         """The memory that `prepare` takes, which its caller must hold. The images need not be decoded yet."""
+
+    def adapter(self, folder: str, cancelled: Callable[[], bool]) -> Any:
+        """For an `Order`: the adapter in this folder, or with none, that of `adapter_path`, or None.
+
+        It may read files and wait for memory, so call it on a thread of the request's own.
+        """
 
     def submit(self, order: Order, deliver: Callable[[Event], None]) -> Running:
         """From any thread. The engine checks the prompt's length and ids, and reports progress and usage itself."""

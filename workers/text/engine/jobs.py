@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from workers.text.engine.cache.tree import Trail
@@ -194,5 +194,7 @@ class Jobs:
         self.reading = [each for each in self.reading if each is not job]
         self.batches = list(filter(None, (tuple(each for each in rows if each is not job) for rows in self.batches)))
         job.release()
-        if not job.is_over:
+        if job.is_over:
+            job.order = replace(job.order, adapter=None)
+        else:
             self.waiting.append(job)

@@ -39,6 +39,7 @@ class LmBackend(Backend):
     def __init__(self, spec: LoadSpec, settings: EngineSettings) -> None:
         super().__init__(settings)
         self._model, config = _load_lazily(spec, spec.path, settings.adapter_path)
+        self.language = self._model
         self._draft: Any = _load_lazily(spec, settings.draft_model)[0] if settings.draft_model else None
         self.models = models = [model for model in (self._model, self._draft) if model is not None]
         # The tokenizer takes as long as a small model's weights, which need no Python.

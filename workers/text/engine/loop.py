@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from workers.contract.adapters import BadAdapter, describe_for, when_written
 from workers.contract.protocol import LoadSpec
 from workers.runtime.errors import WorkerError
 from workers.runtime.folders import plain_folder
@@ -20,6 +21,7 @@ from workers.runtime.inference import InferenceThread
 from workers.text import checkpoint
 from workers.text.chat.refusals import check_prompt_length
 from workers.text.engine import planner
+from workers.text.engine.adapters import Adapters
 from workers.text.engine.backend import Backend
 from workers.text.engine.batch import Batches
 from workers.text.engine.cache.layout import Layout
@@ -48,9 +50,11 @@ class Loop:
 
     def __init__(self, spec: LoadSpec, host: Host, settings: EngineSettings, load: Loader) -> None:
         self._spec, self._host = spec, host
+        adapter_path = _local_folder("adapter_path", settings.adapter_path)
+        self._default_adapter = adapter_path if adapter_path and _shares_batch(adapter_path, spec) else None
         self._settings = dataclasses.replace(
             settings,
-            adapter_path=_local_folder("adapter_path", settings.adapter_path),
+            adapter_path=None if self._default_adapter else adapter_path,  # the library builds this into the model
             draft_model=_local_folder("draft_model", settings.draft_model),
             # Progress is reported, and a departed client noticed, only between steps, so on a CPU they must be short.
             prefill_step_size=settings.prefill_step_size or (2048 if mx.metal.is_available() else 128),
@@ -75,6 +79,12 @@ class Loop:
     def preparing_bytes(self, images: Sequence[Any], audio: Sequence[Any], videos: Sequence[str]) -> int:
         return self._backend.preparing_bytes(images, audio, videos)
 
+    def adapter(self, folder: str, cancelled: Callable[[], bool]) -> Any:
+        if folder and self._settings.adapter_path:
+            raise WorkerError("The model's adapter_path can't be taken off for another adapter.", "bad_adapter", 502)
+        chosen = folder or self._default_adapter
+        return self._adapters.get(Path(chosen), cancelled) if chosen else None
+
     def submit(self, order: Order, deliver: Callable[[Event], None]) -> Running:
         end_tokens = self.end_tokens if order.end_tokens is None else order.end_tokens
         job = Job(order, deliver, partial(self._host.send, "usage"), end_tokens, self.context_tokens)
@@ -87,7 +97,9 @@ class Loop:
         # In a batch the last digits of the logits depend on the other rows, and a seed must repeat its answer.
         job.is_alone = not self._backend.can_batch or (order.sampler.seed is not None and not job.chooser.is_greedy)
         if self._is_caching and (codes := self._backend.codes_of(order.prompt)) is not None:
-            job.trail = Trail(order.key, codes, order.prompt.checkpoints)
+            job.trail = Trail(
+                f"{order.key} {order.adapter.digest}" if order.adapter else order.key, codes, order.prompt.checkpoints
+            )
         self._thread.post(lambda: self._jobs.add(job, time.monotonic()))
         return job
 
@@ -200,7 +212,8 @@ class Loop:
         logits, plain, quantized = backend.examples()
         self.vocabulary_size: int = logits.shape[-1]
         layout, batches = Layout(plain, quantized), Batches(backend)
-        costs = Costs(self.config, backend, batches, logits, layout.part_sizes)
+        self._adapters = adapters = Adapters(backend.language, host.memory, self._jobs)
+        costs = Costs(self.config, backend, batches, adapters, logits, layout.part_sizes)
         store = None
         if is_saving and spec.prompt_store:
             folder, limit_bytes = Path(spec.prompt_store), spec.prompt_store_bytes
@@ -208,12 +221,13 @@ class Loop:
         most_bytes, most_prompts = settings.prompt_cache_bytes or math.inf, settings.prompt_cache_size or math.inf
         rules = Rules(identity, layout.checkpoint_tokens, backend.quantized_from, most_bytes, most_prompts)
         self._cache = PromptCache(rules, store)
-        self._charge = Charge(host.memory, self._cache, backend)
+        host.memory.count_cached = lambda: self._cache.size_bytes + backend.features_bytes + adapters.idle_bytes
+        self._charge = Charge(host.memory, backend)
         running_jobs = 1 if backend.is_solitary else settings.decode_concurrency
         limits = planner.Limits(settings.prefill_step_size or 0, running_jobs, settings.prompt_concurrency)
         self._planner = planner.Planner(backend, costs, limits)
         self._runner = Runner(
-            host, self._jobs, self._cache, layout, backend, batches, costs, self._charge, self._too_large
+            host, self._jobs, self._cache, layout, backend, batches, adapters, costs, self._charge, self._too_large
         )
 
     def _identity(self) -> str:
@@ -224,6 +238,13 @@ class Loop:
         folders = [spec.path, settings.adapter_path, settings.draft_model]
         facts = [spec.kind, spec.float32, mx.metal.is_available(), versions, quantizing, list(map(bool, folders))]
         return identity_of(filter(None, folders), facts)
+
+
+def _shares_batch(adapter: str, spec: LoadSpec) -> bool:
+    try:
+        return bool(when_written(Path(adapter), partial(describe_for, Path(adapter), Path(spec.path))))
+    except BadAdapter:
+        return False
 
 
 def _local_folder(option: str, name: str | None) -> str | None:

@@ -11,6 +11,7 @@ from workers.runtime.errors import WorkerError, explain
 from workers.runtime.host import Host
 from workers.text.engine import layers as model_layers
 from workers.text.engine import planner, sampling
+from workers.text.engine.adapters import Adapters
 from workers.text.engine.backend import Backend
 from workers.text.engine.batch import Batches
 from workers.text.engine.cache.layout import Layout
@@ -29,13 +30,14 @@ class Runner:
         layout: Layout,
         backend: Backend,
         batches: Batches,
+        adapters: Adapters,
         costs: Costs,
         charge: Charge,
         too_large: Callable[[Job, float], WorkerError],
     ) -> None:
         self._host, self._jobs, self._cache, self._layout = host, jobs, cache, layout
         self._backend, self._batches, self._costs, self._charge = backend, batches, costs, charge
-        self._too_large = too_large
+        self._adapters, self._too_large = adapters, too_large
 
     def run(self, step: planner.Step) -> None:
         match step:
@@ -77,9 +79,11 @@ class Runner:
                 self._charge.trim()
             case planner.Wait():
                 self._charge.wait()
+        self._adapters.drop_unused_stacks()
 
     def shed(self, size_bytes: float, spared: Match | None = None, seconds: float = float("inf")) -> None:
-        if self._cache.shed(size_bytes, spared, time.monotonic() + seconds) < size_bytes:
+        if (size_bytes := size_bytes - self._cache.shed(size_bytes, spared, time.monotonic() + seconds)) > 0:
+            self._adapters.drop_idle(size_bytes - self._backend.features_bytes)
             self._backend.drop_features()
         self._charge.trim()
 
@@ -164,7 +168,7 @@ class Runner:
     @contextlib.contextmanager
     def _serving(self, jobs: Sequence[Job]) -> Iterator[None]:
         since = time.monotonic()
-        with self._at_risk(jobs):
+        with self._at_risk(jobs), self._adapters.applied(jobs):
             yield
         self._jobs.served(jobs, since, time.monotonic())
 

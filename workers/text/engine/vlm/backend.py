@@ -59,7 +59,7 @@ class Embedded:
 class VlmBackend(Backend):
     def __init__(self, model: Any, processor: Any, spec: LoadSpec, settings: EngineSettings) -> None:
         super().__init__(settings)
-        self._model, self._language = model, model.language_model
+        self._model, self.language = model, model.language_model
         family = mends.family_of(model)
         mends.mend(model)
         self.can_batch = family not in _UNBATCHED
@@ -96,7 +96,7 @@ class VlmBackend(Backend):
         self.features_bytes = 0
 
     def new_layers(self) -> Layers:
-        return list(make_prompt_cache(self._language))
+        return list(make_prompt_cache(self.language))
 
     def quantize(self, layers: Layers) -> None:
         bits = kv_bits_for_model(self._model, self.settings.kv_bits)
@@ -106,7 +106,7 @@ class VlmBackend(Backend):
         tokens = mx.ones((1, 2), mx.int32)
         try:
             arguments = _given(self._model.get_input_embeddings(tokens, None))
-            logits = self._language(tokens, cache=layers, logits_to_keep=1, **arguments).logits
+            logits = self.language(tokens, cache=layers, logits_to_keep=1, **arguments).logits
             self._scores_all = logits.shape[1] > 1
             return logits
         except Exception:  # some models can't run without an image, so their shapes come from the configuration
@@ -142,12 +142,12 @@ class VlmBackend(Backend):
             self._do_without_resuming(job)
             return
         vectors = mends.mended_vectors(self._model, tokens, arguments.pop("inputs_embeds"), media is not None)
-        spans = mends.image_spans(self._language, tokens, arguments)
-        if isinstance(getattr(self._language, "bidirectional_image_token_id", None), int):
+        spans = mends.image_spans(self.language, tokens, arguments)
+        if isinstance(getattr(self.language, "bidirectional_image_token_id", None), int):
             arguments["has_image_tokens"] = bool(spans)
         is_aligned = vectors.shape[1] == count
         prompt = {"input_ids": tokens, "inputs_embeds": vectors, "prompt_cache": job.layers}
-        asked = mends.as_if_text(self._language, arguments)
+        asked = mends.as_if_text(self.language, arguments)
         is_divisible = is_aligned and common._chunked_prefill_enabled(self._model, **prompt, prefill_kwargs=asked)
         if job.position and not is_divisible:
             # Its start attends to what follows, so what was cached for another prompt doesn't hold for this one.
@@ -238,7 +238,7 @@ class VlmBackend(Backend):
             arguments["has_image_tokens"] = any(first <= start < last for start, _ in state.image_spans)
         if not job.is_scoring:
             arguments["logits_to_keep"] = 1
-        output = self._language(tokens, cache=job.layers, inputs_embeds=vectors, **arguments)
+        output = self.language(tokens, cache=job.layers, inputs_embeds=vectors, **arguments)
         if state.drafting:
             state.drafting.collect(output, is_last)
         state.positions = self._positions()
@@ -254,11 +254,11 @@ class VlmBackend(Backend):
     def decode(self, inputs: Any, layers: Layers, jobs: Sequence[Job]) -> Any:
         arguments = dict(jobs[0].state.encoded)
         deltas = [job.state.positions["_rope_deltas"] for job in jobs]
-        if hasattr(self._language, "_rope_deltas") or any(delta is not None for delta in deltas):
+        if hasattr(self.language, "_rope_deltas") or any(delta is not None for delta in deltas):
             rows = [mx.zeros((1, 1), mx.int32) if delta is None else delta.reshape(-1, 1)[:1] for delta in deltas]
             arguments["rope_deltas"] = mx.concatenate(rows)
         self._place(jobs[0].state.positions)
-        return self._language(inputs, cache=layers, **arguments).logits
+        return self.language(inputs, cache=layers, **arguments).logits
 
     def drafted_tokens(self, job: Job) -> int:
         return self._drafter.tokens_for(job) if self._drafter else 0
@@ -272,12 +272,12 @@ class VlmBackend(Backend):
         return True
 
     def _positions(self) -> dict[str, Any]:
-        return {name: getattr(self._language, name, None) for name in _POSITION_ATTRIBUTES}
+        return {name: getattr(self.language, name, None) for name in _POSITION_ATTRIBUTES}
 
     def _place(self, positions: Mapping[str, Any]) -> None:
         for name, value in positions.items():
-            if hasattr(self._language, name):
-                setattr(self._language, name, value)
+            if hasattr(self.language, name):
+                setattr(self.language, name, value)
 
 
 def _sliced(arguments: dict[str, Any], length: int, first: int, last: int) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class DiffusionBackend(VlmBackend):
             answer[:] = tokens
             return True
 
-        blocks = self._language.generate_blocks(
+        blocks = self.language.generate_blocks(
             mx.array([job.tokens]),
             gen_length=length,
             temperature=0.0 if job.chooser.is_greedy else sampler.temperature,
