@@ -15,7 +15,11 @@ from tests.workers.engine.rig import Rig, prompt
 from tests.workers.engine.seeing import scored, shown
 from workers.runtime.errors import WorkerError
 
-SORTS = [{"rank": 8}, {"rank": 2, "layers": 1, "spread": 0.06}, {"rank": 16, "keys": ["self_attn.q_proj", "self_attn.v_proj"]}]
+SORTS = [
+    {"rank": 8},
+    {"rank": 2, "layers": 1, "spread": 0.06},
+    {"rank": 16, "keys": ["self_attn.q_proj", "self_attn.v_proj"]},
+]
 
 
 def upstream(folder, adapter, tokens, count=8):
