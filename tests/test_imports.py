@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 MLX_STACK = {"mlx", "mlx_audio", "mlx_lm", "mlx_vlm", "transformers", "numpy"}
 PURE_STDLIB = {"bisect", "collections", "dataclasses", "enum", "heapq", "itertools", "math", "re", "typing"}
+PURE_STDLIB |= {"operator"}
 
 
 def imports_in(path):

@@ -12,7 +12,7 @@ import tempfile
 from itertools import takewhile
 from pathlib import Path
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -182,6 +182,19 @@ TestEngine.settings = settings(
     stateful_step_count=40,
     derandomize="ENGINE_EXAMPLES" not in os.environ,
     database=None,
+    phases=[Phase.generate],  # shrinking takes five minutes
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def test_tokens_that_lie_on_two_branches_are_kept_once():
+    state = Engine()
+    state.begin(is_recurrent=False, has_store=False, most_tokens=400)
+    short = (0, 0, 1, "high")
+    arrivals = [short, short, (0, 0, 700, "high"), short, (414, 0.4, 20, "high"), short, (232, 0.9, 1, "normal")]
+    arrivals += [(1, 0, 1, "high"), (76870, 0.9, 1, "low"), short, short, short, (284, 0.9, 1, "high")]
+    for earlier, kept_share, new_tokens, priority in arrivals:
+        state.arrive(earlier, kept_share, new_tokens, max_tokens=1, key="", priority=priority)
+    state.teardown()
+    assert state.worker.held_bytes <= state.worker.most_bytes

@@ -60,6 +60,8 @@ class Trail:
     origin: Origin = field(default_factory=Origin)
     fork: int = 0  # where it parts from the prompts before it
     lasting: frozenset[int] = frozenset()  # the checkpoints that stay when its conversation goes on
+    # The same tokens may lie on several branches, cut at other places. A job keeps to the one that leads through this.
+    reached: "Block | None" = None
 
     @cached_property
     def media_end(self) -> int:
@@ -205,6 +207,7 @@ class PromptCache:
     def begin(self, trail: Trail, match: Match) -> list[int]:
         """Note that a job goes on from `match`. Returns the positions at which it is to take checkpoints."""
         trail.fork, length = match.known_tokens, len(trail.codes)
+        trail.reached = next((block for block in reversed(match.path) if block.end <= match.tokens), None)
         codes = trail.codes[: max(match.tokens, match.known_tokens)].tobytes()
         known = self._walk(self._root(trail, match.tokens > self._rules.quantized_from), codes)[1:]
         known += [block for block in match.path[-1:] if 2 * (block.end - match.tokens) < block.end - block.start]
@@ -274,7 +277,8 @@ class PromptCache:
         if length == 0:
             return
         path, last = self._extend(trail, trail.to(length, tokens), length)
-        empty = [block for block in path if block.data is None and block.end <= length] if blocks else []
+        trail.reached = last if last.end <= length else last.parent
+        empty = [block for block in last.path() if block.data is None and block.end <= length] if blocks else []
         mark = None
         if checkpoint and self._rules.checkpoint_tokens is not None:
             if (mark := last.checkpoint) is None:
@@ -420,9 +424,10 @@ class PromptCache:
     def _extend(self, trail: Trail, codes: bytes, length: int) -> tuple[list[Block], Block]:
         """All the blocks on these codes, with empty ones added up to their end, and the last of them."""
         walked = self._walk(self._root(trail, length > self._rules.quantized_from), codes)
-        last = max(walked, key=lambda block: (block.end, self._has(block.checkpoint)))
+        own = self._walk(trail.reached, codes) if trail.reached in walked and trail.reached else walked
+        last = max(own, key=lambda block: (block.end, self._has(block.checkpoint)))
         if self._rules.checkpoint_tokens is None:
-            for block in walked:
+            for block in own:
                 tokens, child = _reach(block, codes, filter(self._has, block.children.values()))
                 if tokens == length > block.end and child.end > length:
                     return [*walked[1:], child], child  # a longer prompt's block holds the rest
