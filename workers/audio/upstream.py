@@ -18,7 +18,7 @@ from workers.contract.protocol import LoadSpec
 from workers.media.sound import Samples
 from workers.runtime.errors import WorkerError
 from workers.runtime.folders import plain_folder
-from workers.runtime.precision import widen
+from workers.runtime.precision import read_wide
 from workers.text.huggingface import govern_remote_code
 
 # In steps, the deepest first, because a load can only cut in between two of them.
@@ -114,7 +114,7 @@ def load(spec: LoadSpec, lazy: bool = False) -> Any:
 
 def read_weights(model: Any, spec: LoadSpec) -> None:
     if spec.float32:
-        widen(model)
+        read_wide(model)
     mx.eval(model.parameters())
 
 

@@ -3,11 +3,31 @@
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 _HALF = (mx.float16, mx.bfloat16)
+_BYTES_AT_ONCE = 32 * 2**20
 
 
-def widen(model: Any) -> None:
+def read_wide(model: Any) -> None:
+    """Read a lazily loaded model's weights as float32, with a peak of little more than the result.
+
+    Each array is held in both precisions for a moment, so the largest go first, while there is still room for that.
+    """
+    model.set_dtype(mx.float32, lambda dtype: dtype in _HALF)
+    unread = sorted((array for _, array in tree_flatten(model.parameters())), key=lambda array: array.nbytes)
+    while unread:
+        some, size_bytes = [], 0
+        while unread and size_bytes < _BYTES_AT_ONCE:
+            some.append(unread.pop())
+            size_bytes += some[-1].nbytes
+        mx.eval(some)
+        if mx.get_cache_memory() > _BYTES_AT_ONCE:
+            mx.clear_cache()
+    _widen(model)
+
+
+def _widen(model: Any) -> None:
     """Turn a model's half-precision arrays into float32, in place. Packed quantized weights stay as they are.
 
     This goes beyond `Module.set_dtype`: it also covers arrays whose names start with an underscore, which MLX

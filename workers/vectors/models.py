@@ -14,7 +14,7 @@ from workers.contract.protocol import LoadSpec
 from workers.runtime import folders
 from workers.runtime.errors import WorkerError, unsupported
 from workers.runtime.estimates import Shape
-from workers.runtime.precision import widen
+from workers.runtime.precision import read_wide
 from workers.text import checkpoint
 from workers.text.huggingface import govern_remote_code
 from workers.vectors import sentence_config, upstream
@@ -63,7 +63,7 @@ class VectorModel:
         except Exception as error:
             raise refusals[0] if refusals else error from None
         if spec.float32 and not isinstance(self._model, MPNet):
-            widen(self._model)
+            read_wide(self._model)
         mx.eval(self._model.parameters())
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._lowercase = sentence_config.read_json(self.folder / "sentence_bert_config.json").get("do_lower_case")

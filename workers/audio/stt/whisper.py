@@ -47,17 +47,13 @@ def prepare_loading(spec: LoadSpec) -> None:
 
     def overlapped(build_processor: Any) -> Any:
         def hook(model: Any, folder: Path) -> Any:
-            if spec.float32:
-                model.set_dtype(mx.float32)
-            weights = model.parameters()
             with ThreadPoolExecutor(1) as thread:
                 built = (
                     thread.submit(_borrow, model, borrowed)
                     if borrowed
                     else thread.submit(build_processor, model, folder)
                 )
-                # In one call, because this thread would wait for the GIL between several.
-                mx.eval(weights)
+                upstream.read_weights(model, spec)
             built.result()
             return model
 

@@ -13,7 +13,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from transformers import AutoTokenizer
 
 from workers.contract.protocol import LoadSpec
-from workers.runtime.precision import widen
+from workers.runtime.precision import read_wide
 from workers.text.engine import layers as model_layers
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings
@@ -47,10 +47,10 @@ class LmBackend(Backend):
             tokenizer = thread.submit(
                 AutoTokenizer.from_pretrained, spec.path, trust_remote_code=spec.trust_remote_code
             )
+            for model in models if spec.float32 else ():
+                read_wide(model)
             mx.eval([model.parameters() for model in models])
         self.tokenizer = tokenizer.result()
-        for model in models if spec.float32 else ():
-            widen(model)  # what isn't a parameter
         if (ends := config.get("eos_token_id")) is None:
             ends = (utils._tokenizer_defaults(Path(spec.path)) or {}).get("eos_token_ids")
         ends = [*(ends if isinstance(ends, list | tuple | set) else [ends]), self.tokenizer.eos_token_id]
@@ -144,6 +144,4 @@ def _load_lazily(spec: LoadSpec, folder: str, adapter_path: str | None = None) -
     if adapter_path is not None:
         model = utils.load_adapters(model, adapter_path)
         model.eval()
-    if spec.float32:
-        model.set_dtype(mx.float32, lambda dtype: dtype in (mx.float16, mx.bfloat16))
     return model, config

@@ -18,7 +18,7 @@ from mlx_vlm.vision_cache import VisionFeatureCache, processed_image_key
 from numpy.typing import NDArray
 
 from workers.contract.protocol import LoadSpec
-from workers.runtime.precision import widen
+from workers.runtime.precision import read_wide
 from workers.text.engine import layers as model_layers
 from workers.text.engine.backend import Backend
 from workers.text.engine.interface import EngineSettings, Media, Prompt
@@ -71,7 +71,7 @@ class VlmBackend(Backend):
         self.models = [model, *([self._drafter.model] if self._drafter else [])]
         for each in self.models:
             if spec.float32:
-                widen(each)
+                read_wide(each)
             mx.eval(each.parameters())
         self.tokenizer = getattr(processor, "tokenizer", processor)
         ends = utils.resolve_eos_token_ids(getattr(model.config, "eos_token_id", None), self.tokenizer)
