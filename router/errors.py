@@ -9,6 +9,7 @@ from typing import Any
 CLIENT_LEFT = 499
 # A message that quotes a worker's output ends with it, after this.
 OUTPUT_MARK = " Last output: "
+NOT_USED_YET = "is not in the registry, and has not been used yet"  # but a request for it would fetch it
 _MOST_COMPARED = 100
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -13,7 +13,7 @@ from router.api.service import Service
 from router.api.snapshots import encode_listing
 from router.calls.caller import Caller
 from router.config import Model
-from router.errors import ApiError
+from router.errors import NOT_USED_YET, ApiError
 from router.models import adapters
 from router.models.names import Target
 from router.pool.pool import Pool
@@ -36,6 +36,7 @@ def _card(pool: Pool, name: str, model: Model) -> dict[str, Any]:
         "alias_of": None if name == model.name else model.name,
         "has_adapter": adapters.of_alias(model, name) is not None,
         "context_length": files.context_length if files else None,
+        "quantization": (files and files.details.quantization) or None,
         "capabilities": files.capabilities if files else (),
         # What Anthropic's clients require.
         "type": "model",
@@ -71,7 +72,7 @@ async def get_model(request: web.BaseRequest, service: Service) -> web.Response:
         return await list_models(request, service)
     model = (await guards.caller(request, pool.config).find(pool.registry, name)).model
     if not pool.registry.is_real(model.name):
-        raise ApiError(404, "model_not_found", f"{name!r} is not in the registry, and has not been used yet.")
+        raise ApiError(404, "model_not_found", f"{name!r} {NOT_USED_YET}.")
     return web.json_response(_for_client(request, _card(pool, name, model)))
 
 

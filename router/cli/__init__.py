@@ -11,8 +11,10 @@ import typer
 COMMANDS = {
     "run": ("run", "run"),
     "launch": ("launch", "launch"),
+    "search": ("show", "search"),
+    "show": ("show", "show"),
     "list": ("disk", "list_models"),
-    "pull": ("disk", "pull"),
+    "pull": ("pull", "pull"),
     "rm": ("disk", "rm"),
     "init": ("init", "init"),
     "check": ("check", "check"),

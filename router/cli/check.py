@@ -59,7 +59,7 @@ class RegistryReport:
         if self.config.allow_unlisted:
             yield "unlisted", ", ".join(self.config.allow_unlisted)
         if self.config.discover is not None:
-            yield "discover", ", ".join(["the hub's cache", "LM Studio's folder", *map(str, self.config.discover)])
+            yield "discover", ", ".join(["the hub's cache", "LM Studio", "Ollama", *map(str, self.config.discover)])
         if settings.wyoming_port is not None:
             yield "wyoming", f"{settings.wyoming_host}, port {settings.wyoming_port}"
         if self.config.prompt_store_dir:
@@ -115,16 +115,16 @@ class RegistryReport:
             return "tokenizer to download"
         if not found.weights.size_bytes:
             return NOTHING
-        return f"{'cached' if model.builtin and not model.folder else 'local'}, {size(found.weights.size_bytes)}"
+        return f"{'cached' if model.hub else 'local'}, {size(found.weights.size_bytes)}"
 
     def _source(self, model: Model) -> str:
         entry = model.entry
-        if entry.command and not model.folder:
+        if entry.command and not (model.folder or model.hub):
             # Any other argument may be a key.
             files = self._located.get(model.name, Located())
             weights = [Path(path).name for path, *_ in files.weights.stamp[:1]]
             return " ".join([Path(entry.command[0]).name, "...", *weights])
-        return entry.url or str(model.folder or f"{entry.model}@{entry.revision or ''}".removesuffix("@"))
+        return entry.url or str(model.hub or model.folder)
 
 
 def _stay(model: Model) -> str:

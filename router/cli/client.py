@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from router.errors import NOT_USED_YET
+
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", "8000"
 CONNECT_SECONDS = 10.0
 ANSWER_SECONDS = 30.0
@@ -90,6 +92,13 @@ class Client:
     def card(self, name: str) -> dict[str, Any]:
         with self._call("GET", f"/v1/models/{quote(name, safe='', errors='replace')}", {}, ANSWER_SECONDS) as response:
             return self._json(response, "state")
+
+    def knows(self, name: str) -> bool:
+        """Whether it has the model, or would download it."""
+        try:
+            return bool(self.card(name))
+        except ClientError as error:
+            return error.code != "model_not_found" or NOT_USED_YET in str(error)
 
     def forget(self, name: str | None) -> dict[str, Any]:
         with self._call("DELETE", "/api/prompts", {"model": name} if name else {}, ANSWER_SECONDS) as response:

@@ -22,6 +22,7 @@ _HEADINGS = ("MODEL", "KIND", "STATE", "PID", "MEMORY", "RUNNING", "QUEUED", "ID
 Models = Annotated[list[str], Argument(metavar="MODEL...", help="Names or aliases.")]
 
 POLL_SECONDS = 0.5
+CANCEL_TRIES = 5
 
 
 def ps(
@@ -112,7 +113,7 @@ def load(
     """Load models, and wait until they are ready."""
     with failing_on(ClientError):
         client = Client(find_router(url, config), api_key)
-        _each(client, models, "loaded", client.load)
+        _each(client, list(map(_for_router, models)), "loaded", client.load)
 
 
 def unload(
@@ -123,7 +124,7 @@ def unload(
     api_key: options.ApiKey = None,
     config: options.RegistryForAddress = None,
 ) -> None:
-    """Unload models, and wait until their processes have gone."""
+    """Unload models or cancel their downloads, and wait until their processes have gone."""
     if every == bool(models):
         raise typer.BadParameter("name the models, or give --all")
     with failing_on(ClientError):
@@ -136,7 +137,8 @@ def unload(
                 if not (every and error.code == "not_loaded"):  # it left by itself since the list was made
                     raise
 
-        names = models or [model["id"] for model in client.status()["models"] if model["pid"] or model["wished"]]
+        present = (model for model in client.status()["models"] if model["pid"] or model["wished"] or model["download"])
+        names = models or [model["id"] for model in present]
         if not names:
             say("No model is loaded.")
         _each(client, names, "unloaded", unload_one)
@@ -165,6 +167,10 @@ def logs(
     with failing_on(ClientError):
         for line in Client(find_router(url, config), api_key).logs(model, follow):
             say(line)
+
+
+def _for_router(name: str) -> str:
+    return os.path.abspath(name) if name.startswith(("./", "../")) else name  # it has another working directory
 
 
 def _each(client: Client, names: list[str], done: str, act: Callable[[str], object]) -> None:
@@ -201,7 +207,10 @@ def choose(client: Client, name: str, needed: str) -> tuple[str, dict[str, Any]]
         return name, card
     try:
         with watching(client, name):
-            return name, client.load(name)
+            loaded = client.load(name)
+        if loaded.get("quantization") and "gguf" in name.lower() and not card:
+            say(f"{name} is here as {loaded['quantization']}.", err=True)
+        return name, loaded
     except ClientError as error:
         if error.code in ("admin_only", "not_managed"):
             return name, card
@@ -219,7 +228,40 @@ def _card(client: Client, name: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def watching(client: Client, name: str) -> Iterator[None]:
-    """On a terminal, show what the wait is for: a download or a drain can take minutes."""
+    """A download or a drain can take minutes. Show what the wait is for, and have Ctrl-C cancel a download."""
+    try:
+        with _showing(client, name):
+            yield
+    except KeyboardInterrupt:
+        with contextlib.suppress(ClientError):
+            _cancel_download(client, name)
+        raise
+
+
+def _cancel_download(client: Client, name: str) -> None:
+    """Unless others wait for it. The router may take a moment to notice that this command no longer does."""
+    for _ in range(CANCEL_TRIES):
+        if not (model := _status_of(client, name)) or not model["download"]:
+            return
+        if not model["queued"]:
+            client.unload(model["id"], force=False)
+            say("The download was cancelled. The next one goes on from here.", err=True)
+            return
+        time.sleep(POLL_SECONDS / CANCEL_TRIES)
+
+
+def _status_of(client: Client, name: str) -> dict[str, Any] | None:
+    from router.config.hub_names import HubName
+
+    wanted = str(HubName.parse(name) or name).casefold()
+    for model in client.status()["models"]:
+        if wanted in map(str.casefold, (model["id"], model["id"].rpartition("/")[2], *model["aliases"])):
+            return dict(model)
+    return None
+
+
+@contextlib.contextmanager
+def _showing(client: Client, name: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
@@ -231,10 +273,8 @@ def watching(client: Client, name: str) -> Iterator[None]:
     def watch() -> None:
         with contextlib.suppress(ClientError):  # the call that is waited for reports it
             while not ended.wait(POLL_SECONDS):
-                for model in client.status()["models"]:
-                    names = (model["id"], model["id"].rpartition("/")[2], *model["aliases"])
-                    if name.casefold() in map(str.casefold, names):
-                        spinner.update(Text(printable(f"{name}: {next(_remarks(model), model['state'])}")))
+                if model := _status_of(client, name):
+                    spinner.update(Text(printable(f"{name}: {next(_remarks(model), model['state'])}")))
 
     with Console(stderr=True).status(Text(printable(name))) as spinner:
         threading.Thread(target=watch, daemon=True).start()

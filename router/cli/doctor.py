@@ -15,14 +15,14 @@ import typer
 from typer import Option
 
 from router import memory
-from router.cli import checkup, disk, options
+from router.cli import checkup, naming, options, pull
 from router.cli.checkup import NOISE_BYTES, Conversation, Eviction, LongPrompt, Outcome
 from router.cli.terminal import duration, fail, failing_on, say, size, table
 from router.config import Config, ConfigError, Model, Sources, load
 from router.errors import ApiError
 from router.memory.learned import Learned, state_folder
 from router.models import blas
-from router.models.hub_client import DownloadFailed
+from router.models.hub_listing import DownloadFailed
 from router.models.locate import Unusable, locate
 from router.models.sizing import Sizing
 from router.models.sources import hub
@@ -67,7 +67,7 @@ def doctor(
     """Check on this machine that memory is estimated well and comes back, and that a conversation outlasts a swap."""
     with failing_on(ConfigError, ApiError):
         registry = load(Sources(config.expanduser() if config else None, no_auth=True))
-        chosen = disk.choose(registry, model)
+        chosen = naming.choose(registry, model)
     if chosen.entry.url:
         fail(f"{model!r} is a `url` model, which has no process here to measure.")
     machine = _describe_machine(registry)
@@ -98,7 +98,7 @@ def _examine(
         return None, [Check("device", False, message)]
     try:
         if locate(model) is None:
-            disk.fetch(model)
+            model = pull.fetch(registry, model)
         outcome = asyncio.run(checkup.run(registry, model, tokens, say))
     except (Unusable, DownloadFailed, ApiError, ConfigError) as error:
         return None, [Check("model", False, f"{model.name} could not be tried: {error}")]

@@ -11,13 +11,14 @@ import typer
 import yaml
 from typer import Argument, Option
 
-from router.cli.disk import search
+from router.cli.naming import search
 from router.cli.terminal import fail, failing_on, say
 from router.config import Config, ConfigError, Sources, llama_swap, load
 from router.config.llama_swap import Conversion
 from router.config.loading import default_registry
 from router.models.discovery import Found
 from router.models.locate import Located
+from router.models.sources import ollama
 from router.units import format_size
 
 MOST_ENTRIES = 30
@@ -96,9 +97,10 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def from_disk(config: Config, found: list[Found]) -> str:
-    usable = [each for each in found if each.kind and not each.problem]
+    # Ollama's own store has their settings, and `discover` follows it.
+    usable = [each for each in found if each.kind and not each.problem and each.place.label != ollama.LABEL]
     folders = [_portable(str(folder)) for folder in config.discover or ()]
-    text = _TOP + "\n# Also serve the models in the hub's cache and LM Studio's folder that have no entry below.\n"
+    text = _TOP + "\n# Also serve the models of the hub's cache, LM Studio and Ollama that have no entry below.\n"
     text += _dump({"discover": folders or True}) + _MODELS
     if not usable:
         return text + _EXAMPLE

@@ -93,7 +93,7 @@ def launch(
     set_up, package = _AGENTS[agent]
     if not (program := shutil.which(agent)):
         fail(f"`{agent}` is not on PATH. Install it with: npm install --global {package}")
-    with failing_on(ClientError, OSError), reach(url, api_key, config) as client:
+    with failing_on(ClientError, OSError), reach(url, api_key, config, model) as client:
         model, card = choose(client, model, "kind" if context_length else "context_length")
         if card.get("kind") not in (None, "chat", "vlm"):
             fail(f"{model!r} is of kind {card['kind']}, and an agent needs a chat model.")

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+ANY_NAME = "A name that `list` prints, a hub id or page, OWNER/REPO:QUANT, a folder or a file."
+
 Url = Annotated[
     str | None,
     Option("--url", metavar="URL", envvar="MLX_SWAP_URL", help="The router. Default http://127.0.0.1:8000."),

@@ -16,6 +16,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from router.cli import options
 from router.cli.client import Client, ClientError, NotRunning, find_router
@@ -23,22 +24,54 @@ from router.cli.terminal import say
 
 
 @contextlib.contextmanager
-def reach(url: str | None, api_key: str | None, registry: Path | None) -> Iterator[Client]:
-    """The running router, or else one of this command's own. A `url` that was given has to answer."""
+def reach(url: str | None, api_key: str | None, registry: Path | None, model: str) -> Iterator[Client]:
+    """The running router if it can serve the model, or else one of this command's own. A given `url` has to answer."""
     registry = options.registry_or_default(registry)
     client = Client(find_router(url, registry), api_key)
     try:
         client.status()
+        why_not = None if url or _serves(client, registry, model) else f"The router at {client.url} doesn't serve it"
     except NotRunning:
         if url:
             raise
-    else:
+        why_not = f"No router is running at {client.url}"
+    if why_not is None:
         yield client
         return
     if sys.stderr.isatty():
-        say(f"No router is running at {client.url}, so one is started for the while.", err=True)
+        say(f"{why_not}, so one is started for the while.", err=True)
     with _started(registry) as client:
         yield client
+
+
+def _serves(client: Client, registry: Path | None, name: str) -> bool:
+    """`allow_unlisted` limits a router's clients, not the owner of its machine, who can fetch a model for it to find.
+
+    It is True too where no other router would do better, so that this one gives the refusal.
+    """
+    path = os.path.abspath(name) if os.path.exists(name) else name
+    if client.knows(path) or client.knows(name):
+        return True
+    from router.cli import naming, pull
+    from router.config.resolved import is_loopback
+    from router.errors import ApiError
+    from router.models.hub_listing import DownloadFailed
+    from router.models.locate import find
+
+    if not is_loopback(urlsplit(client.url).hostname or ""):
+        return True
+    config = naming.read_registry(registry)
+    try:
+        model = naming.choose(config, name)
+    except ApiError:
+        return True
+    if model.hub and find(model) is None:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                pull.fetch(config, model, pull.refuse, client.status())
+        except DownloadFailed as error:
+            raise ClientError(f"{name!r} can't be loaded: {error}") from error
+    return client.knows(path)
 
 
 @contextlib.contextmanager

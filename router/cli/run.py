@@ -30,7 +30,7 @@ _COMMAND = re.compile(r"/([a-z]+|\?)")
 
 
 def run(
-    model: Annotated[str, Argument(metavar="MODEL", help="A name, an alias, a hub id or a folder.")],
+    model: Annotated[str, Argument(metavar="MODEL", help=options.ANY_NAME)],
     prompt: Annotated[
         list[str] | None, Argument(metavar="[PROMPT]", help="Text, or for speech to text a recording.")
     ] = None,
@@ -47,7 +47,7 @@ def run(
     If no router is running, one is started for the while.
     """
     words = " ".join(prompt or ())
-    with failing_on(ClientError, OSError), reach(url, api_key, config) as client:
+    with failing_on(ClientError, OSError), reach(url, api_key, config, model) as client:
         model, card = choose(client, model, "kind")
         kind = card.get("kind") or "chat"
         if (output or voice) and kind != "tts":

@@ -33,7 +33,16 @@ UNIT = "mlx-swap.service"
 LAUNCHD_EXIT_SECONDS = 60  # launchd gives an agent no more, whatever it asks for
 SYSTEMD_EXIT_SECONDS = 180
 
-_PLACES = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "XDG_CACHE_HOME", "XDG_STATE_HOME", "MLX_SWAP_STATE_DIR")
+_PLACES = (
+    "PATH",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_ENDPOINT",
+    "XDG_CACHE_HOME",
+    "XDG_STATE_HOME",
+    "MLX_SWAP_STATE_DIR",
+    "OLLAMA_MODELS",
+)
 _ASSIGNMENT = re.compile(r"""^[ \t]*(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2[ \t]*$""", re.MULTILINE)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
 from router.config.document import Problem
+from router.config.hub_names import HubName
 from router.config.resolved import LATEST, is_name, matches
 from router.config.schema import PRIORITIES, Entry, KeyItem, Settings
 from router.config.variables import PORT
@@ -102,7 +103,10 @@ def _check_entry(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "env", "expected `NAME: value` lines"
     if entry.api_key and not _KEY.fullmatch(entry.api_key):
         yield "api_key", "a key must be ASCII without spaces"
-    if entry.model and "://" in entry.model:
+    hub = HubName.parse(entry.model or "")
+    if hub and hub.revision and entry.revision not in (None, hub.revision):
+        yield "revision", "`model` names another revision. Remove one of the two"
+    if entry.model and "://" in entry.model and not hub:
         yield "model", "expected a Hugging Face id like owner/name, or a folder. A server's address goes in `url`"
 
 

@@ -4,7 +4,6 @@ import hashlib
 import ipaddress
 import json
 import os
-import re
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -12,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from router.config.document import Document
+from router.config.hub_names import HubName
 from router.config.schema import Entry, KeyItem, Settings, Tuning
 
-HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 RESTART_KEYS = ("host", "port", "wyoming_host", "wyoming_port")
 LATEST = ":latest"  # the tag that Ollama's clients add to a name
 
@@ -42,10 +41,6 @@ def is_name(text: str) -> bool:
     """Printable and not blank. The two joiners are parts of emoji, and of words in Persian and Indic scripts."""
     visible = text.replace("\u200c", "").replace("\u200d", "")
     return bool(visible.strip()) and visible.isprintable()
-
-
-def _is_local(path: Path) -> bool:
-    return path.suffix == ".gguf" or os.path.isdir(path)
 
 
 def _path_globs(glob: str, base: Path) -> list[str]:
@@ -84,6 +79,7 @@ class Model:
     stalls_before_first_byte: bool
     listed: bool
     key_digests: frozenset[str] = field(default=frozenset(), repr=False)  # SHA-256 of each API key in force
+    hub: HubName | None = None  # where it is downloaded from
 
     @property
     def builtin(self) -> bool:
@@ -170,17 +166,21 @@ class Config:
         own = entry.model_fields_set
         inherited = {key: getattr(self.settings, key) for key in Tuning.model_fields if key not in own}
         source = entry.model
-        is_folder = source and (not HUB_ID.fullmatch(source) or _is_local(self.base / source))
+        hub = HubName.parse(source) if source and not os.path.isdir(self.base / source) else None
+        if hub:
+            hub = replace(hub, revision=entry.revision or hub.revision)
+            inherited |= {"model": hub.repo_id, "revision": hub.revision}
         return Model(
             name=name,
             entry=entry.model_copy(update=inherited),
             base=self.base,
-            folder=absolute(source, self.base) if source and is_folder else None,
+            folder=absolute(source, self.base) if source and not hub else None,
             allow_paths=self.allow_paths,
             allow_remote_media=self.settings.allow_remote_media,
             stalls_before_first_byte=source is not None or "stall_timeout" in own,
             listed=listed,
             key_digests=self.key_digests,
+            hub=hub,
         )
 
     def adopt(self, unlisted: Model, name: str) -> Model:

@@ -230,7 +230,7 @@ class Entry(Tuning):
     """One model. It has exactly one of `model`, `command` and `url`."""
 
     model: str | None = None
-    """A Hugging Face id or a folder, run by a built-in worker, or a GGUF file or folder, run by llama-server."""
+    """A hub id, address or folder, run by a built-in worker, or a GGUF file or OWNER/REPO:QUANT, for llama-server."""
     command: Words | None = None
     """A server to run, as a string or a list, with ${PORT} where it should listen. There is no shell."""
     url: str | None = None
@@ -310,7 +310,7 @@ class Settings(Tuning):
     wyoming_host: str = Field(default="127.0.0.1", min_length=1)
     """The address for wyoming_port. That protocol has no authentication."""
     discover: SwitchOrWords = None
-    """Serve the models in the hub's cache and LM Studio's folder: true, false, or a list of further folders."""
+    """Serve the models of the hub's cache, LM Studio and Ollama: true, false, or a list of further folders."""
     max_body_size: Size = 10**9
     """The largest upload. JSON bodies stop at 64 MB."""
     allow_unlisted: Words | None = None

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from router.config import Model
-from router.config.resolved import HUB_ID, absolute
+from router.config.hub_names import HubName
+from router.config.resolved import absolute
 from router.models import llama_cpp
 from router.models.locate import Located
 from router.models.sources import hub
@@ -26,9 +27,9 @@ def of(model: Model) -> dict[str, str]:
 def folder_of(model: Model, source: str) -> Path | None:
     """None if it has to be downloaded first."""
     local = absolute(source, model.base)
-    if not HUB_ID.fullmatch(source) or local.exists():
+    if not (name := HubName.parse(source)) or local.exists():
         return local
-    folder = hub.snapshot(source)
+    folder = hub.snapshot(name.repo_id, name.revision)
     has_files = folder and (folder / adapters.CONFIG_FILE).is_file() and len(adapters.stamp(folder)) > 1
     return folder if has_files else None
 

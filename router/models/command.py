@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
 from router.config import Model
-from router.config.resolved import HUB_ID
+from router.config.hub_names import HUB_ID
 from router.models import gguf, weights
 from router.models.sources import hub
 
@@ -25,15 +26,26 @@ _OTHER_FLAGS = re.compile(r"-a|-\w*c|--.*(alias|name|out|output|save|cache|log|e
 _INTERPRETERS = re.compile(r"python[\d.]*|node|sh|bash|zsh")
 
 
-def missing(model: Model) -> str | None:
-    """The program, script or weights that it names and that aren't there."""
-    command = model.entry.command or ()
-    program = str(model.base / command[0]) if os.sep in command[0] else command[0]
-    if not (found := shutil.which(program, path=model.entry.env.get("PATH"))):
-        advice = ". Install llama.cpp, as with `brew install llama.cpp`" if command[0] == LLAMA_SERVER else ""
-        return f"{command[0]!r} is not a program on PATH, or can't be run{advice}"
+def missing_program(model: Model) -> str | None:
+    name = (model.entry.command or ("",))[0]
+    if not (found := _find_program(model)):
+        how = "`brew install llama.cpp`" + ("" if sys.platform == "darwin" else " or from conda-forge")
+        advice = f". Install llama.cpp, as with {how}" if name == LLAMA_SERVER else ""
+        return f"{name!r} is not a program on PATH, or can't be run{advice}"
     if (runner := _runner_of(found)) and not os.path.exists(model.base / runner):
         return f"{found} is a script for {runner!r}, which doesn't exist"
+    return None
+
+
+def _find_program(model: Model) -> str | None:
+    name = (model.entry.command or ("",))[0]
+    return shutil.which(str(model.base / name) if os.sep in name else name, path=model.entry.env.get("PATH"))
+
+
+def missing(model: Model) -> str | None:
+    """The script or weights that it names and that aren't there."""
+    command, found = model.entry.command or (), _find_program(model) or ""
+    program = command[0]
     script = command[1] if len(command) > 1 and _INTERPRETERS.fullmatch(Path(program).name) else ""
     if script.endswith((".py", ".js", ".mjs", ".sh")) and not os.path.exists(model.base / script):
         return f"its command names {model.base / script}, which doesn't exist"
@@ -110,7 +122,8 @@ def _names_weights(flag: str, value: str) -> bool:
 def _weights_at(value: str, base: Path) -> list[Path]:
     path = base / value
     if os.path.isfile(path):
-        return list(filter(os.path.isfile, weights.shards_of(path))) if path.suffix in weights.SUFFIXES else []
+        is_weights = path.suffix in weights.SUFFIXES or gguf.is_gguf(path)
+        return list(filter(os.path.isfile, weights.shards_of(path))) if is_weights else []
     if os.path.isdir(path):
         # Without this test, any folder that a command mentions would be weighed with all the models in it.
         return weights.in_folder(path) if os.path.exists(path / "config.json") else []

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from router.models import gguf, weights
+from router.config import Model
+from router.models import command, gguf, weights
 from workers.contract import backends
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions", "n_ctx", "seq_length")
@@ -25,6 +26,7 @@ class Details:
     parameter_count: int = 0
     quantization: str = ""  # such as Q4, Q4_K_M or BF16
     template: str = ""  # the chat template
+    tool_parser: str = ""  # the format of calls that its tokenizer declares
     fills_in: bool = False  # its tokenizer has tokens for filling in the middle of a text
     sees_images: bool = False
 
@@ -51,12 +53,13 @@ def describe(folder: Path, config: dict[str, Any], files: list[Path], options: d
         quantization=f"Q{bits}" if bits else counts.most_common(1)[0][0] if counts else "",
         # Many models share a template, and a thousand copies of it would show in the router's size.
         template=sys.intern(str(options.get("chat_template") or chat_template(folder, tokenizer))),
+        tool_parser=str(tokenizer.get("tool_parser_type") or ""),
         fills_in=bool(_FILL_IN_TOKEN.search(str(tokens))),
         sees_images="vision_config" in config,
     )
 
 
-def describe_gguf(main: Path, files: list[Path]) -> Details:
+def describe_gguf(model: Model, main: Path) -> Details:
     header = gguf.read(main)
     return Details(
         format="gguf",
@@ -64,8 +67,12 @@ def describe_gguf(main: Path, files: list[Path]) -> Details:
         parameter_count=sum(gguf.read(part).parameter_count for part in weights.shards_of(main)),
         quantization=gguf.QUANTIZATIONS.get(header.values.get("general.file_type", -1), ""),
         template=sys.intern(str(header.values.get("tokenizer.chat_template", ""))),
-        sees_images=any(map(gguf.is_projector, files)),
+        sees_images=has_projector(model),
     )
+
+
+def has_projector(model: Model) -> bool:
+    return any(map(gguf.is_projector, command.weights_named(model))) or bool(command.value_of(model, "--mmproj"))
 
 
 def context_length(folder: Path, config: dict[str, Any], kind: str | None, options: dict[str, Any]) -> int | None:

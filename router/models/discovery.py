@@ -10,7 +10,6 @@ import dataclasses
 import logging
 import math
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,15 +17,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from router.config import Config, Model
+from router.config.hub_names import HubName, gguf_stem
 from router.config.resolved import is_name
 from router.config.schema import Entry
-from router.models import llama_cpp
-from router.models.locate import Finding, Located, find, why_unusable
-from router.models.sources import Place, Stored, folders, hub, lm_studio
+from router.models import llama_cpp, quants
+from router.models.locate import Finding, Located, Unusable, find, why_unusable
+from router.models.sources import Place, Stored, folders, hub, lm_studio, ollama
 
-SOURCES = (hub, lm_studio, folders)  # in the order in which they win a name that several have
+SOURCES = (hub, lm_studio, ollama, folders)  # in the order in which they win a name that several have
 UNFINISHED = "it is not all there, or has no weights for MLX. `mlx-swap pull` fetches what it can"
-_SHARD = re.compile(r"-\d+-of-\d+$")
 
 log = logging.getLogger(__name__)
 
@@ -71,30 +70,40 @@ def scan(config: Config, place: Place, earlier: Mapping[str, Found] | None = Non
     """Every model in a place, also those that can't run. Of `earlier`, by source, the unchanged are not read again."""
     for stored in place.walk(place.folder):
         with contextlib.suppress(OSError):  # it was removed meanwhile, or may not be read
-            listing = _listing(stored.folder)
-            for own_name, own_source, group in _models_in(stored):
-                old = (earlier or {}).get(own_source)
+            listing = hash((_listing(stored.folder), repr(stored)))
+            for name, source, hub_name in _models_in(stored):
+                old = (earlier or {}).get(source)
                 # A cause may lie outside the folder, such as a program that has been installed since.
                 if old and old.listing == listing and not old.problem:
                     yield old
-                elif is_name(own_name):
-                    model = llama_cpp.served(config.model(own_name, Entry(model=own_source), listed=False))
-                    yield Found(model, find(model), place, own_source, group, listing)
+                elif is_name(name):
+                    written = config.model(name, stored.entry or Entry(model=source), listed=False)
+                    model = llama_cpp.served(
+                        dataclasses.replace(written, hub=hub_name or written.hub), stored.projector
+                    )
+                    files = Unusable(stored.problem) if stored.problem else find(model)
+                    yield Found(model, files, place, source, None if name == stored.name else stored.name, listing)
 
 
 def is_on_disk(name: str) -> bool:
     return any(source.has(name) for source in SOURCES)
 
 
-def _models_in(stored: Stored) -> Iterator[tuple[str, str, str | None]]:
-    """The name, source and group of each. A repo always gives one, so that `list` can say what it lacks."""
+def _models_in(stored: Stored) -> Iterator[tuple[str, str, HubName | None]]:
+    """The name and source of each, and a GGUF file's name on the hub. A repo always gives one, if only for `list`."""
     name, source, folder = stored.name, stored.source, stored.folder
+    if stored.entry or stored.problem:
+        yield name, source, None
+        return
     is_repo = source == name
-    files = [path for path in llama_cpp.models_in(folder) if is_repo or path.parent == folder]
+    files = {gguf_stem(path.name): path for path in llama_cpp.models_in(folder) if is_repo or path.parent == folder}
     if not files and (is_repo or (folder / "config.json").exists()):
         yield name, source, None
-    for file in files:
-        yield f"{name}/{_SHARD.sub('', file.stem)}", str(file), name
+    elif is_repo:
+        paths = hub.gguf_files(name)
+        files = {stem: paths[shards[0]] for stem, shards in quants.models(paths).items()}
+    for stem, file in files.items():
+        yield f"{name}/{stem.rpartition('/')[2]}", str(file), HubName(name, None, stem) if is_repo else None
 
 
 def _listing(folder: Path) -> int:

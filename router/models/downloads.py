@@ -5,13 +5,17 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from router.clock import Clock
 from router.config import Model
-from router.models.hub_client import NO_SUCH_MODEL, DownloadOrder
-from router.models.locate import Located, NoSuchModel, Unusable, find
+from router.config.hub_names import HubName
+from router.models import preview
+from router.models.hub_listing import NO_SUCH_MODEL, Order
+from router.models.locate import Located, NoSuchModel, Unusable
 from router.models.sources import hub
 from router.processes.launcher import PYTHON_MODULE, Launcher
 from router.processes.process import Process
@@ -47,40 +51,53 @@ def _size_of(processor: Processor) -> int:
 
 
 class Downloads:
+    """Each method raises Unusable. The first three are for the block of `of`."""
+
     def __init__(self, launcher: Launcher, clock: Clock) -> None:
         self._launcher, self._clock = launcher, clock
         self._places = asyncio.Semaphore(MOST_UNLISTED_AT_ONCE)
         self._count = 0
         self.progress: dict[str, Progress] = {}
 
-    async def run(self, model: Model) -> int:
-        """Fetch what the model lacks. Returns its size, or raises Unusable."""
-        entry = model.entry
-        progress = self.progress[model.name] = Progress()
+    @contextlib.asynccontextmanager
+    async def of(self, model: Model) -> AsyncIterator[None]:
+        self.progress[model.name] = Progress()
         try:
             async with contextlib.nullcontext() if model.listed else self._places:
-                files = await asyncio.to_thread(find, model)
-                if entry.model and not model.folder and not isinstance(files, Located):
-                    await self._run(
-                        model, DownloadOrder(entry.model, entry.revision, entry.trust_remote_code), progress
-                    )
-                    files = await asyncio.to_thread(find, model)
-                if isinstance(files, Located) and files.to_fetch:
-                    await self._run(model, DownloadOrder(files.to_fetch.repo_id, only=files.to_fetch.files), progress)
-                    return progress.total_bytes or await asyncio.to_thread(_size_of, files.to_fetch)
+                yield
         finally:
             del self.progress[model.name]
+
+    async def look(self, model: Model, fits: Callable[[Model, Located], bool]) -> preview.Preview:
+        """It fetches no weights. `fits` is called from a thread."""
+        folder = self._launcher.make_folder(self._new_owner())
+        try:
+            await self._run(model, Order.of(model), Progress(), str(folder))
+            return await asyncio.to_thread(preview.read, model, folder, fits)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    async def fetch(self, model: Model, order: Order) -> int:
+        """Returns its size."""
+        await self._run(model, order, progress := self.progress[model.name])
         return progress.total_bytes
 
-    async def run_adapter(self, model: Model, repo_id: str) -> None:
-        await self._run(model, DownloadOrder(repo_id, is_adapter=True), Progress())
+    async def fetch_processor(self, model: Model, processor: Processor) -> int:
+        await self._run(model, Order(processor.repo_id, only=processor.files), Progress())
+        return await asyncio.to_thread(_size_of, processor)
 
-    async def _run(self, model: Model, order: DownloadOrder, progress: Progress) -> None:
-        command = [*PYTHON_MODULE, "router.models.hub_client", json.dumps(dataclasses.asdict(order))]
+    async def fetch_adapter(self, model: Model, name: HubName) -> None:
+        await self._run(model, Order(name.repo_id, name.revision, is_adapter=True), Progress())
+
+    def _new_owner(self) -> str:
+        self._count += 1
+        return f"download{self._count}"
+
+    async def _run(self, model: Model, order: Order, progress: Progress, *more: str) -> None:
+        command = [*PYTHON_MODULE, "router.models.hub_client", json.dumps(dataclasses.asdict(order)), *more]
         # The token and endpoint may be the model's own, but the cache must be where the router looks.
         env = {name: value for name, value in model.entry.env.items() if name in ("HF_TOKEN", "HF_ENDPOINT")}
-        self._count += 1
-        process = Process(self._launcher, f"download{self._count}", command, env, model.base, progress.take_lines)
+        process = Process(self._launcher, self._new_owner(), command, env, model.base, progress.take_lines)
         try:
             _lower_priority(process.pid)
             await process.exited.wait()

@@ -3,17 +3,19 @@
 import contextlib
 import math
 import os
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 MAGIC = b"GGUF"
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_OLLAMAS_BLOB = re.compile(r"sha256-[0-9a-f]{64}")
 _LARGEST_HEADER_BYTES = 100 * 10**6
 _LONGEST_KEPT_ARRAY = 1024  # one value for each layer is of use, and a vocabulary is not
 # For each type of tensor: the weights in a block, and the block's bytes.
@@ -37,19 +39,33 @@ class Header:
     def architecture(self) -> str:
         return str(self.values.get("general.architecture", ""))
 
+    def value(self, key: str) -> Any:
+        """One of the architecture's own."""
+        return self.values.get(f"{self.architecture}.{key}")
+
     def number(self, key: str) -> int:
-        """One of the architecture's own values, or 0. Where each layer has its own, this is their mean."""
-        value = self.values.get(f"{self.architecture}.{key}")
+        """0 if it has none. Where each layer has its own, this is their mean."""
+        value = self.value(key)
         numbers = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int)]
         return max(0, math.ceil(sum(numbers) / len(numbers))) if numbers else 0
 
 
-def is_model(path: Path) -> bool:
+def is_gguf(path: PurePath) -> bool:
+    """By its name. Ollama's files have no suffix."""
+    return path.suffix == ".gguf" or is_ollamas(path)
+
+
+def is_ollamas(path: PurePath) -> bool:
+    return bool(_OLLAMAS_BLOB.fullmatch(path.name))
+
+
+def is_model(path: PurePath) -> bool:
     """Not a projector for images, nor an importance matrix, which are kept beside a model in the same format."""
-    return path.suffix == ".gguf" and not is_projector(path) and "imatrix" not in path.stem.lower().split(".")[-1:]
+    is_matrix = "imatrix" in path.stem.lower().split(".")[-1:] or path.stem.lower().startswith("imatrix")
+    return is_gguf(path) and not is_projector(path) and not is_matrix
 
 
-def is_projector(path: Path) -> bool:
+def is_projector(path: PurePath) -> bool:
     return path.suffix == ".gguf" and "mmproj" in path.name.lower()
 
 

@@ -1,7 +1,8 @@
-"""All that talks to the hub over the network.
+"""Downloading from the hub into its cache.
 
-The router runs a download as a process, which keeps `huggingface_hub` out of its memory and GIL:
-`python -m router.models.hub_client ORDER` takes a `DownloadOrder` as JSON, and prints progress as JSON lines.
+The router does all that talks to the hub in a process, which keeps `huggingface_hub` out of its memory and GIL:
+`python -m router.models.hub_client ORDER` takes an `Order` as JSON, and prints progress as JSON lines. With a folder
+after the order, it only writes the model's sketch there.
 """
 
 import contextlib
@@ -14,81 +15,40 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed, wait
-from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from router.models import gguf, sketch
+from router.models.hub_listing import Order, authorization, explaining, list_files
 from router.models.sources import hub
-from router.models.weights import MLX_SUFFIXES
-from workers.contract import adapters
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
-_SMALL = (".json", ".jsonl", ".txt", ".model", ".tiktoken", ".jinja", ".yaml", ".wav", ".vocab", ".spm")
-_CARD = "README.md"  # it names a speech model's languages
-_OTHER_RUNTIMES = {"onnx", "openvino", "original", "coreml", "gguf"}
 _PARALLEL_FILES = 4
 _REPORT_SECONDS = 0.1
-NO_SUCH_MODEL = "the hub has no such model. Check the name, or set HF_TOKEN if it is private"
 _KEPT = ".kept.incomplete"
 _SHA256 = re.compile(r"[0-9a-f]{64}")  # the name of every large file, and what proves a resumed one right
 
 
-class DownloadFailed(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class DownloadOrder:
-    repo_id: str
-    revision: str | None = None
-    with_code: bool = False
-    only: tuple[str, ...] = ()  # these files, in place of the model
-    is_adapter: bool = False  # its repo often holds a training run's other checkpoints too
-
-
-def wanted_files(names: list[str], with_code: bool) -> list[str]:
-    suffixes = MLX_SUFFIXES + _SMALL + (_CARD,) + ((".py",) if with_code else ())
-    names = [name for name in names if name.endswith(suffixes) and PurePosixPath(name).parts[0] not in _OTHER_RUNTIMES]
-    if any(name.startswith("model") and name.endswith(".safetensors") for name in names):
-        names = [name for name in names if not name.startswith("consolidated")]
-    return names
-
-
 def download(
-    order: DownloadOrder, report: Callable[[int, int], None], *, token: str | None = None, endpoint: str | None = None
+    order: Order, report: Callable[[int, int], None], *, token: str | None = None, endpoint: str | None = None
 ) -> None:
     """`report` is called with the bytes done and the total, from several threads. Neither figure ever falls."""
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import HfApi
 
-    try:
+    with explaining(order):
         api = HfApi(endpoint=endpoint, token=token)
         if order.only:
             _add_files(api, order)
         else:
             with hub.holding([order.repo_id]):
                 _download(api, order, report)
-    except errors.GatedRepoError as error:
-        raise DownloadFailed("it is gated. Accept its terms on huggingface.co, and set HF_TOKEN") from error
-    except errors.RevisionNotFoundError as error:
-        raise DownloadFailed(f"it has no revision {order.revision!r}") from error
-    except errors.RepositoryNotFoundError as error:
-        raise DownloadFailed(NO_SUCH_MODEL) from error
-    except errors.OfflineModeIsEnabled as error:
-        raise DownloadFailed("HF_HUB_OFFLINE is set, so the hub was not asked") from error
-    except DownloadFailed:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-        # By name, since the hub's client has changed its HTTP library between versions.
-        is_offline = type(error).__name__ in ("ConnectError", "ConnectTimeout")
-        raise DownloadFailed(f"the hub can't be reached ({cause})" if is_offline else cause) from error
 
 
-def _add_files(api: "HfApi", order: DownloadOrder) -> None:
+def _add_files(api: "HfApi", order: Order) -> None:
     # From the version that is cached, if one is: the newest would take its place, and have no weights.
     cached = hub.snapshot(order.repo_id)
     for name in order.only:
@@ -97,32 +57,11 @@ def _add_files(api: "HfApi", order: DownloadOrder) -> None:
         )
 
 
-def _list_files(api: "HfApi", order: DownloadOrder) -> tuple[str, dict[str, int]]:
-    """The commit, and the size of each file to fetch."""
-    from huggingface_hub import hf_hub_url
-
-    info = api.model_info(order.repo_id, revision=order.revision, files_metadata=True, timeout=30)
-    listed = {file.rfilename: file.size for file in info.siblings or []}
-    names = wanted_files(list(listed), order.with_code)
-    if order.is_adapter and len(names := [name for name in names if name in adapters.FILES]) < 2:
-        raise DownloadFailed(f"it is no adapter: it lacks {adapters.CONFIG_FILE}, or weights in safetensors")
-    if not any(name.endswith(MLX_SUFFIXES) for name in names):
-        advice = "Look for a conversion under mlx-community"
-        if any(name.endswith(".gguf") for name in listed):
-            advice += f", or fetch one of its GGUF files for llama-server with `hf download {order.repo_id} FILE`"
-        raise DownloadFailed(f"it has no weights that MLX can read. {advice}")
-    if not info.sha:
-        raise DownloadFailed("the hub did not say which commit it has")
-    for name in names:
-        if listed[name] is None:  # a mirror may list no sizes
-            url = hf_hub_url(order.repo_id, name, revision=info.sha, endpoint=api.endpoint)
-            listed[name] = api.get_hf_file_metadata(url=url).size
-    return info.sha, {name: listed[name] or 0 for name in names}
-
-
-def _download(api: "HfApi", order: DownloadOrder, report: Callable[[int, int], None]) -> None:
+def _download(api: "HfApi", order: Order, report: Callable[[int, int], None]) -> None:
     repo_id = order.repo_id
-    commit, sizes = _list_files(api, order)
+    listing = list_files(api, order)
+    commit, stem = listing.commit, next(iter(listing.quants), None)
+    sizes = {name: listing.sizes[name] for name in listing.files_of(stem)}
     done, total_bytes = dict.fromkeys(sizes, 0), sum(sizes.values())
     failed, reporting = threading.Event(), threading.Lock()
 
@@ -145,9 +84,12 @@ def _download(api: "HfApi", order: DownloadOrder, report: Callable[[int, int], N
     mark = hub.partial_mark(repo_id, commit)
     mark.parent.mkdir(parents=True, exist_ok=True)
     # A model that works offline must go on doing so if this download only fails to add to it.
-    if not hub.cached_snapshot(repo_id, commit):
+    if not (stem or hub.cached_snapshot(repo_id, commit)):
         mark.touch()
     report(0, total_bytes)
+    # A GGUF model counts as whole once its shards are here, so its projector goes before them.
+    for name in filter(lambda name: gguf.is_projector(Path(name)), sizes):
+        fetch(name)
     with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
         try:
             for transfer in as_completed([threads.submit(fetch, name) for name in sizes]):
@@ -156,9 +98,11 @@ def _download(api: "HfApi", order: DownloadOrder, report: Callable[[int, int], N
             failed.set()
             threads.shutdown(cancel_futures=True)
             raise
-    remove_parts(repo_id)
-    hub.whole_mark(repo_id, commit).touch()
-    mark.unlink(missing_ok=True)
+    if listing.is_only_gguf or not stem:
+        hub.whole_mark(repo_id, commit).touch()
+    remove_parts(repo_id, only_finished=bool(stem))  # another quantization's download may go on later
+    if not stem:
+        mark.unlink(missing_ok=True)
     hub.point_to(repo_id, order.revision, commit)
 
 
@@ -212,10 +156,9 @@ def _resume(api: "HfApi", repo_id: str, commit: str, name: str, moved_to: Callab
 
 def _add_rest(api: "HfApi", url: str, part: Path, size_bytes: int, moved_to: Callable[[int], None]) -> None:
     """A broken connection is made again, for as long as each one brings something."""
-    from huggingface_hub import constants, get_session, get_token, hf_raise_for_status
+    from huggingface_hub import constants, get_session, hf_raise_for_status
 
-    token = api.token or get_token()
-    headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    headers = authorization(api)
     while (start_bytes := os.path.getsize(part)) < size_bytes:
         moved_to(start_bytes)
         headers["Range"] = f"bytes={start_bytes}-"
@@ -239,9 +182,11 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remove_parts(repo_id: str) -> None:
-    """Call it once a download has ended, when no part is of use any more."""
+def remove_parts(repo_id: str, only_finished: bool = False) -> None:
+    """Call it once a download has ended."""
     for part in _parts(repo_id):
+        if only_finished and not part.with_name(_hash_of(part)).exists():
+            continue
         # A download that is under way holds the lock.
         with contextlib.suppress(OSError), _locked(repo_id, _hash_of(part), fcntl.LOCK_EX | fcntl.LOCK_NB):
             part.unlink()
@@ -264,7 +209,7 @@ def _locked(repo_id: str, file_hash: str, how: int) -> Iterator[None]:
         yield
 
 
-def _main(order: DownloadOrder) -> None:
+def _main(order: Order, sketch_folder: str | None = None) -> None:
     """The download has a thread, and this one prints its latest figures at a steady pace."""
     latest: dict[str, int] = {}
     printed: dict[str, int] = {}
@@ -272,7 +217,8 @@ def _main(order: DownloadOrder) -> None:
     def report(done_bytes: int, total_bytes: int) -> None:
         latest.update(done_bytes=done_bytes, total_bytes=total_bytes)
 
-    transfer = ThreadPoolExecutor(1).submit(download, order, report)
+    work = partial(sketch.write, order, Path(sketch_folder)) if sketch_folder else partial(download, order, report)
+    transfer = ThreadPoolExecutor(1).submit(work)
     has_ended = False
     while not has_ended:
         has_ended = bool(wait([transfer], _REPORT_SECONDS).done)
@@ -284,4 +230,4 @@ def _main(order: DownloadOrder) -> None:
 
 
 if __name__ == "__main__":
-    _main(DownloadOrder(**json.loads(sys.argv[1])))
+    _main(Order(**json.loads(sys.argv[1])), *sys.argv[2:])

@@ -31,8 +31,7 @@ _HEAD_BYTES = 10**6
 def detect(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.config
     model_type, classes = backends.architecture(config) or "", str(config.get("architectures") or "")
-    words = set(re.split(r"[^a-z0-9]+", checkpoint.name.lower()))
-    named = [kind for kind in _NAMES if words & _NAMES[kind]]
+    words, named = _words(checkpoint.name), suggested_by(checkpoint.name)
     if config.keys() >= SEPARATION_KEYS:
         return "separation"
     if kind := _declared_vector_kind(checkpoint, classes, named):
@@ -60,6 +59,14 @@ def detect(checkpoint: Checkpoint) -> str | None:
         only_vlm_has_it = not runs_as_chat and model_type in backends.model_types("vlm")
         return "vlm" if only_vlm_has_it and "model_file" not in config else "chat"
     return None
+
+
+def suggested_by(name: str) -> list[str]:
+    return [kind for kind in _NAMES if _words(name) & _NAMES[kind]]
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[^a-z0-9]+", name.lower()))
 
 
 def _declared_vector_kind(checkpoint: Checkpoint, classes: str, named: list[str]) -> str | None:

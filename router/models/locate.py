@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from router.config import Model
-from router.models import command, details, gguf, llama_cpp, weights
+from router.models import command, details, gguf, llama_cpp, quants, state, weights
 from router.models.checkpoint import Checkpoint, lacks, to_fetch, warnings, why_not, why_not_entry
 from router.models.details import Details
 from router.models.kind import detect
 from router.models.sources import hub
+from router.models.state import StateSize
 from router.models.weights import Weights
 from workers.contract import backends
 from workers.contract.kinds import KINDS
@@ -37,6 +38,7 @@ class Located:
     details: Details = field(default_factory=Details)
     context_length: int | None = None  # in tokens
     capabilities: tuple[str, ...] = ()  # in Ollama's words
+    state: StateSize = field(default_factory=StateSize)  # what it keeps of a conversation
     cache_bytes: int = 0  # what its server takes for the context at its start
     to_fetch: Processor | None = None  # small files of another repo, which a download must bring first
 
@@ -105,6 +107,7 @@ def _locate_builtin(model: Model, source: str) -> Located | None:
         details=described,
         context_length=details.context_length(checkpoint.folder, config, kind, options),
         capabilities=details.capabilities(kind, described),
+        state=state.of_config(config) if kind in ("chat", "vlm") else StateSize(),
         to_fetch=to_fetch(checkpoint, kind or next((each for each in others if each == "stt"), None)),
     )
 
@@ -139,28 +142,40 @@ def _why_no_kind(checkpoint: Checkpoint) -> str:
     return f"no built-in worker can run its architecture, {declared!r}, with these files and options{advice}"
 
 
-def _locate_command(model: Model) -> Located:
-    if cause := (llama_cpp.is_served(model) and llama_cpp.why_not(model)) or command.missing(model):
+def _locate_command(model: Model) -> Located | None:
+    if cause := (llama_cpp.is_served(model) and llama_cpp.why_not(model)) or command.missing_program(model):
+        raise Unusable(cause)
+    if model.hub and not (model.folder and model.folder.exists()):
+        if len(stems := list(llama_cpp.downloaded(model))) > 1:
+            raise Unusable(f"several GGUF models of {model.hub.repo_id} are here. {quants.choices(stems)}")
+        return None
+    if cause := command.missing(model):
         raise Unusable(cause)
     files = command.weights_named(model)
     weighed, damage, main = weights.weigh(files), command.damage(model, files), command.main_gguf(model, files)
     if damage or main is None or weights.file_damage(main, strict=True):
         return Located(weighed, damage=damage)
-    header = gguf.read(main)
-    given = command.value_of(model, "-c", "--ctx-size") or ""
-    context_length = (int(given) if given.isdecimal() else 0) or header.number("context_length") or None
-    described = details.describe_gguf(main, files)
+    header, described = gguf.read(main), details.describe_gguf(model, main)
     # The format also holds image models, adapters and bare vocabularies.
     if llama_cpp.is_served(model) and not (described.parameter_count and "tokenizer.ggml.model" in header.values):
         return Located(weighed, damage=f"{main} is no language model: it lacks a tokenizer or weights")
+    return of_gguf(model, header, weighed, described)
+
+
+def of_gguf(model: Model, header: gguf.Header, weighed: Weights, described: Details) -> Located:
+    given = command.value_of(model, "-c", "--ctx-size") or ""
+    context_length = (int(given) if given.isdecimal() else 0) or header.number("context_length") or None
     embeds = not {"--embedding", "--embeddings"}.isdisjoint(model.entry.command or ())
     ranks = not {"--rerank", "--reranking"}.isdisjoint(model.entry.command or ())
     kind = "rerank" if ranks else "embedding" if embeds else "vlm"
+    kept = state.of_gguf(header) if llama_cpp.is_served(model) else StateSize()
     return Located(
         weights=weighed,
         architecture=header.architecture or None,
+        damage=llama_cpp.why_not_header(model, header) if llama_cpp.is_served(model) else None,
         details=described,
         context_length=context_length,
         capabilities=details.capabilities(kind, described),
-        cache_bytes=llama_cpp.cache_bytes(header, context_length or 0) if llama_cpp.is_served(model) else 0,
+        state=kept,
+        cache_bytes=kept.size_bytes(context_length or 0, llama_cpp.CACHE_NUMBER_BYTES),
     )

@@ -1,22 +1,29 @@
-"""Which model a name means: an exact match, then a unique one ignoring case, then a discovered model's short name."""
+"""Which model a name means, for every route and command.
 
+The first of these counts: an exact match, a unique one ignoring case, a folder or file, a discovered model's short
+name, and a model on the hub.
+"""
+
+import dataclasses
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from router.config import Config, Model
-from router.config.resolved import HUB_ID, LATEST, absolute
+from router.config.hub_names import HubName, gguf_stem
+from router.config.resolved import LATEST, absolute
 from router.config.schema import Entry
 from router.errors import ApiError, did_you_mean
-from router.models import adapters, discovery, llama_cpp
+from router.models import adapters, discovery, gguf, llama_cpp, quants
 from router.models.discovery import Found
 from workers.contract.access import is_within
 from workers.contract.kinds import KINDS
 
 LONGEST_NAME = 1024
-_MOST_NAMED = 5
+_MOST_NAMED = 10
 _HOW_TO_ALLOW = "set `discover: true` in the registry, add it to `allow_unlisted`, or give it an entry"
 
 
@@ -54,7 +61,7 @@ class Names:
         for name in (model.name, *model.entry.aliases):
             self.targets[name] = _target(model, name)
             self._folded.setdefault(name.casefold(), set()).add(name)
-        if source := _source(model):
+        for source in filter(None, (_source(model), model.entry.model if model.listed and model.hub else None)):
             self._by_source.setdefault(source, model.name)
 
     def remove(self, unlisted: str) -> None:
@@ -65,25 +72,33 @@ class Names:
         if not self._folded[unlisted.casefold()]:
             del self._folded[unlisted.casefold()]
 
-    def take_discovered(self, found: Iterable[Found]) -> dict[str, Found]:
+    def take_discovered(self, found: Iterable[Found], with_unusable: bool = False) -> dict[str, Found]:
         """Returns those that can run and have no entry, by name. Where a name is taken, the path stands in."""
         added: dict[str, Found] = {}
         for each in found:
-            forms = {each.model.name, each.group or each.model.name}
-            short = {form.casefold() for form in forms | {form.rpartition("/")[2] for form in forms}}
-            if each.problem:
-                self._unusable |= dict.fromkeys(short, each.problem)
+            own = _short_forms(each.model.name) | _short_forms(each.group or each.model.name)
+            aliases = {alias: _short_forms(alias) for alias in each.model.entry.aliases}
+            if each.problem and not with_unusable:
+                self._unusable |= dict.fromkeys(own.union(*aliases.values()), each.problem)
                 continue
             name = self.name_of(each.model)
             if name is None:
                 name = each.source if each.model.name in self.targets else each.model.name
-                if name in self.targets or each.kind is None:
+                if name in self.targets or (each.kind is None and not with_unusable):
                     continue
-                added[name] = each.under(self.config, name) if name != each.model.name else each
+                added[name] = self._with_free_names(each, name)
                 self.add(added[name].model)
-            for form in short:
-                self._short.setdefault(form, set()).add(name)
+            for listed, forms in ((name, own), *aliases.items()):
+                for form in forms:
+                    self._short.setdefault(form, set()).add(listed)
         return added
+
+    def _with_free_names(self, found: Found, name: str) -> Found:
+        entry = found.model.entry
+        if (free := {key: value for key, value in entry.aliases.items() if key not in self.targets}) != entry.aliases:
+            model = dataclasses.replace(found.model, entry=entry.model_copy(update={"aliases": free}))
+            found = dataclasses.replace(found, model=model)
+        return found.under(self.config, name) if name != found.model.name else found
 
     def name_of(self, model: Model) -> str | None:
         """The name under which the same weights are served already."""
@@ -99,7 +114,7 @@ class Names:
         candidates = self._candidates(name)
         # A folder that is named by its path comes before a short name.
         target = self.unlisted(name) if name.casefold() not in self._folded else None
-        if target and (target.model.folder or not candidates):
+        if target and not (candidates and target.model.hub):
             return target
         if len(candidates) == 1:
             return self.targets[candidates[0]]
@@ -126,8 +141,18 @@ class Names:
         return name[: -len(LATEST)] if folded.endswith(LATEST) and folded not in self._folded else name
 
     def _candidates(self, name: str) -> list[str]:
+        names = self._spelt(name)
+        if not names and len(name) <= LONGEST_NAME and (hub := HubName.parse(name)):
+            names = self._spelt(str(hub))
+            if not names and hub.quant and not hub.revision:
+                files = {each: self.targets[each].model.folder for each in self._spelt(hub.repo_id)}
+                stems = {gguf_stem(file.name): each for each, file in files.items() if file and file.suffix == ".gguf"}
+                names = [stems[stem] for stem in quants.matching(stems, hub.quant.rpartition("/")[2])]
+        return sorted(names)
+
+    def _spelt(self, name: str) -> list[str]:
         names = self._folded.get(name.casefold()) or self._short.get(name.casefold(), set())
-        return sorted(each for each in names if each in self.targets)
+        return [each for each in names if each in self.targets]
 
     def _hint(self, name: str, candidates: list[str]) -> str:
         if candidates:
@@ -152,16 +177,25 @@ class Names:
             return None
         try:
             path = absolute(name, self.config.base)
-            is_gguf = name.endswith(".gguf") and path.is_file()
+            is_gguf = gguf.is_gguf(Path(name)) and path.is_file()
             is_local = is_gguf or path.is_dir()
             is_allowed = is_local and is_within(path, [glob for glob in globs if glob[:1] == "/" or glob == "*"])
         except (OSError, RuntimeError, ValueError):
             return None
         if is_allowed:
             return str(absolute(os.path.dirname(name), self.config.base) / os.path.basename(name) if is_gguf else path)
-        allowed = HUB_ID.fullmatch(name) and any(fnmatchcase(name.casefold(), glob.casefold()) for glob in globs)
         # A folder of that name would be taken in place of the hub's model, and it isn't allowed.
-        return name if allowed and not is_local and not name.endswith(".gguf") else None
+        if is_local or not (hub := HubName.parse(name)) or os.path.isdir(self.config.base / str(hub)):
+            return None
+        # Anyone can add a revision to a repo, by a pull request, so an id alone allows only its main branch.
+        forms = {str(hub).casefold(), str(dataclasses.replace(hub, quant=None)).casefold()}
+        return str(hub) if any(fnmatchcase(form, glob.casefold()) for form in forms for glob in globs) else None
+
+
+def _short_forms(name: str) -> set[str]:
+    """Ollama puts `hf.co/` before what it has from the hub."""
+    forms = {name, name.removeprefix("hf.co/"), name.rpartition("/")[2]}
+    return {each.casefold() for form in forms for each in (form, form.removesuffix(LATEST))}
 
 
 def _target(model: Model, name: str) -> Target:
@@ -176,4 +210,4 @@ def _target(model: Model, name: str) -> Target:
 
 
 def _source(model: Model) -> str | None:
-    return str(model.folder) if model.folder else model.entry.model
+    return str(source) if (source := model.folder or model.hub) else None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from router.config import Config, Model
+from router.config.schema import Entry
 from router.errors import ApiError
 from router.memory.learned import Learned
 from router.models import adapters, blas, defaults, details, llama_cpp
@@ -69,6 +70,7 @@ class Registry:
         self.names = Names(config)
         self.models: dict[str, Model] = {}  # listed, discovered, and unlisted ones that a client has named
         self.located: dict[str, Located] = {}
+        self._foreseen: dict[str, Located] = {}  # what a download would bring, until the next reload
         self._learned, self._dispatch = learned, dispatch
         self._sizing = Sizing(config, learned, self.located)
         self._published: dict[str, Profile] = {}
@@ -91,6 +93,7 @@ class Registry:
         # The loop went on while the thread worked, so what was read or learned of a model meanwhile is the newer.
         newer = {name for name, profile in self._published.items() if profile is not published.get(name)}
         newer |= new.models.keys() - config.models.keys()
+        self._foreseen.clear()
         for name in newer & new.models.keys() & self.located.keys():
             if self.is_current(new.models[name]):
                 new.located[name] = self.located[name]
@@ -135,6 +138,7 @@ class Registry:
 
     def forget(self, unlisted: str) -> None:
         del self.models[unlisted]
+        self._foreseen.pop(unlisted, None)
         self.names.remove(unlisted)
         self._has_forgotten |= unlisted in self._discovered
         self._discovered.discard(unlisted)
@@ -143,6 +147,29 @@ class Registry:
     def publish(self, name: str) -> None:
         if name in self.models:
             self._publish(Configured(self._profiles([name])))
+
+    def foresee(self, name: str, files: Located) -> None:
+        """Tell the scheduler how large a model will be once it has been downloaded."""
+        self._foreseen[name] = files
+        self.publish(name)
+
+    def loaded_bytes(self, model: Model, files: Located) -> int:
+        return self._sizing.loaded_bytes(model, files)
+
+    async def renew(self, model: Model) -> Model:
+        """A GGUF model from the hub as it runs now: its command depends on the files that have been downloaded."""
+        name = model.name
+        if model.hub is None or name in self._discovered:
+            return model
+        written = self.config.models.get(name) or self.config.model(name, Entry(model=str(model.hub)), listed=False)
+        new = await asyncio.to_thread(llama_cpp.served, written)
+        if new.identity == model.identity or not self.is_current(model):
+            return model
+        self.models[name] = new
+        self.names.add(new)
+        self.located.pop(name, None)
+        self.publish(name)
+        return new
 
     def set_working_set(self, size_bytes: int) -> None:
         if size_bytes != self._learned.working_set_bytes:
@@ -177,6 +204,10 @@ class Registry:
                 raise _wrong_kind(name, files.kind, route)
             self.located[name] = _as_kind(files, kind)
             self.publish(name)
+
+    def check_future_route(self, model: Model, files: Located, route: str | None) -> None:
+        """The same for a model that has yet to be downloaded."""
+        _kind_for(model, files, route or "")
 
     async def relocate(self, model: Model) -> Located | None:
         """Read a model's files again. None if something has to be downloaded first. Raises Unusable."""
@@ -232,7 +263,11 @@ class Registry:
 
     def _profiles(self, names: Iterable[str]) -> tuple[Profile, ...]:
         models = (self.models[name] for name in names)
-        return tuple(self._sizing.profile(each, self.located.get(each.name)) for each in models if not each.entry.url)
+        return tuple(
+            self._sizing.profile(each, self.located.get(each.name), self._foreseen.get(each.name))
+            for each in models
+            if not each.entry.url
+        )
 
     def _publish(self, event: Configured) -> None:
         self._published |= {profile.name: profile for profile in event.profiles}
@@ -249,6 +284,7 @@ class Registry:
         else:
             self.located[name] = files
         if files:
+            self._foreseen.pop(name, None)
             self._warn(_warnings(self.models[name], self.located[name]))
         if self.located.get(name) != old:
             self.publish(name)
@@ -264,7 +300,7 @@ def _kind_for(model: Model, files: Located | None, route: str) -> str | None:
     fitting = kinds_serving(route) if model.builtin or llama_cpp.is_served(model) else []
     if not model.builtin:
         hears = kind == "vlm" and "stt" in fitting  # a projector may be for sound
-        if fitting and kind not in fitting and not hears:
+        if fitting and kind and kind not in fitting and not hears:
             raise _wrong_kind(model.name, kind, route)
         return None
     if not fitting:

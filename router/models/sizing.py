@@ -16,9 +16,11 @@ from router.units import format_size
 from workers.contract.kinds import KINDS
 
 AUTO_BUDGET_SHARE = 0.75
-WEIGHTS_FACTOR = 1.1  # for caches and activations
-RUNTIME_BYTES = {None: 300 * 10**6, "vlm": 700 * 10**6}  # a built-in worker's own, by the extra that it needs
-COMMAND_RUNTIME_BYTES = 100 * 10**6
+WEIGHTS_FACTOR = 1.08  # for the tokenizer and the first activations
+# What a worker takes beside its weights. Speech models bring phonemizers and codecs that aren't among those.
+RUNTIME_MB = {"chat": 160, "vlm": 170, "stt": 190, "embedding": 150, "rerank": 150, "tts": 300, "separation": 300}
+COMMAND_RUNTIME_MB = 70
+ESTIMATE_ERROR = 0.15
 GUESSED_LOAD_BYTES_PER_SECOND = 10**9
 
 
@@ -70,10 +72,23 @@ class Sizing:
     def fingerprint(self, model: Model, located: Located) -> str:
         return digest(model.identity, located.kind, located.weights.stamp, self.float32(model, located))
 
-    def profile(self, model: Model, located: Located | None) -> Profile:
+    def loaded_bytes(self, model: Model, located: Located) -> int:
+        """What it holds once it is ready."""
+        history = self._learned.histories.get(self.fingerprint(model, located))
+        return model.entry.memory or (history.least_bytes if history else self._sizes(model, located, None)[1] or 0)
+
+    def pinned_bytes(self) -> dict[str, int]:
+        models = self._config.models
+        return {name: self.loaded_bytes(models[name], files or Located()) for name, files in self._pins.items()}
+
+    def profile(self, model: Model, located: Located | None, foreseen: Located | None = None) -> Profile:
+        """`foreseen` is what a download would bring."""
         entry = model.entry
         history = self._learned.histories.get(self.fingerprint(model, located)) if located else None
-        least, expected = self._sizes(model, located, history)
+        least, expected = self._sizes(model, located or foreseen, history)
+        if foreseen and expected and not located:
+            # One on disk gets its try if its weights fit, but a download isn't worth so slim a chance.
+            least = max(least, int((1 - ESTIMATE_ERROR) * expected))
         by_kind = KINDS[located.kind].max_concurrency if located and located.kind else 0
         weight_bytes = located.weights.size_bytes if located else 0
         return Profile(
@@ -125,10 +140,14 @@ def _is_ready(model: Model, located: Located) -> bool:
 
 def _estimate(located: Located, float32: bool) -> int:
     weights = located.weights
+    size_bytes, half_bytes = weights.size_bytes, weights.half_precision_bytes
     if located.kind is None:
-        return int(weights.size_bytes * WEIGHTS_FACTOR) + located.cache_bytes + COMMAND_RUNTIME_BYTES
-    widened = weights.half_precision_bytes if float32 else 0
-    return int((weights.size_bytes + widened) * WEIGHTS_FACTOR) + RUNTIME_BYTES[KINDS[located.kind].extra]
+        return int(size_bytes * WEIGHTS_FACTOR) + located.cache_bytes + COMMAND_RUNTIME_MB * 10**6
+    if float32:
+        size_bytes += half_bytes
+    elif located.architecture == "whisper" and located.details.quantization == "F32":  # mlx-audio halves it
+        size_bytes = (size_bytes + half_bytes) // 2
+    return int(size_bytes * WEIGHTS_FACTOR) + RUNTIME_MB[located.kind] * 10**6
 
 
 def _uses_spare(model: Model) -> bool:

@@ -110,12 +110,12 @@ def file_damage(path: Path, *, strict: bool = True) -> str | None:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 return f"{path} is only a Git LFS pointer. Run `git lfs pull` there"
-        return f"{path} is not a {path.suffix[1:]} file. {advice}" if strict or not size_bytes else None
+        return f"{path} is not a {path.suffix[1:] or 'GGUF'} file. {advice}" if strict or not size_bytes else None
     return f"{path} is cut short by {format_size(missing_bytes)}. {advice}" if missing_bytes > 0 else None
 
 
 def _least_bytes(path: Path) -> int:
-    if path.suffix == ".gguf":
+    if gguf.is_gguf(path):
         return gguf.read(path).least_bytes
     if path.suffix == ".npz" and not zipfile.is_zipfile(path):  # an archive's index is at its end
         raise ValueError("not an archive")

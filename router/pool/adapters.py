@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from router.config import Model
+from router.config.hub_names import HubName
 from router.errors import ApiError
 from router.models import adapters
 from router.models.downloads import Downloads
@@ -51,6 +52,8 @@ class AdapterFiles:
     def _download(self, model: Model, repo_id: str) -> asyncio.Task[None]:
         """Or the one under way. It goes on if its callers leave."""
         if repo_id not in self._fetches:
-            task = self._fetches[repo_id] = asyncio.create_task(self._downloads.run_adapter(model, repo_id))
+            name = HubName.parse(repo_id)
+            assert name
+            task = self._fetches[repo_id] = asyncio.create_task(self._downloads.fetch_adapter(model, name))
             task.add_done_callback(lambda _: (self._fetches.pop(repo_id), task.cancelled() or task.exception()))
         return self._fetches[repo_id]

@@ -14,6 +14,7 @@ from router.config import Config, Model
 from router.errors import ApiError
 from router.journal import GuessSettled, Happening, Journal, Report, What
 from router.memory.learned import Learned
+from router.models.downloads import Downloads
 from router.models.registry import Registry
 from router.pool.adapters import AdapterFiles
 from router.pool.endpoint import Endpoint
@@ -50,9 +51,10 @@ class Pool:
             self.launcher, self.clock, self.store, self.dispatch, self._report, self.registry.set_working_set
         )
         self.fleet = Fleet(context, self.registry, learned, journal)
-        self._files = ModelFiles(context, self.registry, journal, self._leases_of, self._forget_if_made_up)
-        self.adapters = AdapterFiles(self.registry, self._files.downloads, self.download)
-        self.view = View(self._scheduler, self.registry, self.fleet, self._files.downloads, self.leases, self.clock)
+        downloads = Downloads(self.launcher, self.clock)
+        self.view = View(self._scheduler, self.registry, self.fleet, downloads, self.leases, self.clock)
+        self._files = ModelFiles(context, self.registry, journal, downloads, self.view, self._forget_if_made_up)
+        self.adapters = AdapterFiles(self.registry, downloads, self.download)
         self._events: deque[events.Event] = deque()
         self._last_ticket = 0
         self._remotes: dict[str, Endpoint] = {}
@@ -125,20 +127,26 @@ class Pool:
             log.info("an operator has asked for %s to be loaded", model.name)
         self.dispatch(events.Wish(model.name))
 
-    async def download(self, model: Model) -> None:
+    async def download(self, model: Model, *, ends_with_caller: bool = False) -> None:
         """Fetch its files if they are missing, and load nothing. Raises ApiError."""
         self._admit(model)
         if not model.entry.url:
-            await self._files.pull(model)
+            await self._files.pull(model, ends_with_caller)
 
     async def unload(self, name: str, force: bool) -> bool:
-        """Return once its worker has gone, with whether there was a worker or a wish."""
+        """Return once its worker has gone, with whether there was a worker, a wish or a download. Raises ApiError."""
         worker_id, status = self.view.worker_of(name), self.view.model(name)
         worker = self.fleet.workers.get(worker_id) if worker_id is not None else None
         self.dispatch(events.Unload(name, force))
         if worker:
             await worker.gone.wait()
-        return worker is not None or bool(status and status["wished"])
+        elif status and status["download"]:
+            if waiting := len(self.view.leases_of(name)):
+                message = f"The download of {name!r} goes on, since requests wait for it ({waiting}). Force ends both."
+                raise ApiError(409, "download_awaited", message)
+            if download := self._files.cancel(name):
+                await asyncio.wait([download])
+        return worker is not None or bool(status and (status["wished"] or status["download"]))
 
     async def forget_prompts(self, name: str | None) -> tuple[int, int]:
         """Drop one model's prompts, or all, from the store and from its workers. Returns the files' number and size."""
@@ -198,7 +206,7 @@ class Pool:
 
     def release(self, lease: Lease) -> None:
         if self.leases.pop(lease.ticket, None):
-            self.stalls.leaving(lease, lambda: self._leases_of(lease.model.name), self.clock.now())
+            self.stalls.leaving(lease, lambda: self.view.leases_of(lease.model.name), self.clock.now())
             self.dispatch(events.Left(lease.ticket))
         if not lease.model.listed:
             self._forget_if_made_up(lease.model.name)
@@ -244,10 +252,7 @@ class Pool:
 
     def _may_change_kind(self, name: str) -> bool:
         """A worker that runs, or a request that waits for one, has settled what kind of model this is."""
-        return self.view.worker_of(name) is None and not self._leases_of(name)
-
-    def _leases_of(self, name: str) -> list[Lease]:
-        return [lease for lease in self.leases.values() if lease.model.name == name]
+        return self.view.worker_of(name) is None and not self.view.leases_of(name)
 
     def _forget_if_made_up(self, name: str) -> None:
         is_unused = self.view.is_unused(name) and not self._files.is_fetching(name)

@@ -14,6 +14,7 @@ from router.pool.builtin import BuiltinWorker
 from router.pool.fleet import Fleet
 from router.pool.lease import Lease
 from router.scheduler import Scheduler, refusals
+from router.scheduler.commands import Refusal
 from router.scheduler.records import Intent
 from router.scheduler.states import PRIORITIES, State
 
@@ -58,6 +59,22 @@ class View:
     def worker_of(self, name: str) -> int | None:
         record = self._table.models.get(name)
         return record.worker.id if record and record.worker else None
+
+    def leases_of(self, name: str) -> list[Lease]:
+        return [lease for lease in self._leases.values() if lease.model.name == name and not lease.has_ended]
+
+    def is_to_be_loaded(self, name: str) -> bool:
+        """Whether it is pinned, or an operator or the registry wants it loaded."""
+        record = self._table.models.get(name)
+        return name in self._table.pins or (record is not None and record.intent in (Intent.WISH, Intent.PRELOAD))
+
+    def most_bytes(self, name: str) -> float:
+        record = self._table.models.get(name)
+        return self._table.most_bytes(record) if record else self.budget_bytes
+
+    def why_too_large(self, name: str) -> Refusal | None:
+        record = self._table.models.get(name)
+        return refusals.can_never_fit(self._table, record) if record and record.worker is None else None
 
     def is_unused(self, name: str) -> bool:
         """Whether the scheduler knows the model, and has no worker, download or waiter for it."""
@@ -136,7 +153,7 @@ class View:
             expires_in = _finite(round(max(0, record.idle_ttl_seconds - idle), 3))
         cause = worker.departure.cause if worker and worker.departure else None
         growth = worker.charge.growth if record and worker and record.state is not State.STOPPING else None
-        too_large = refusals.can_never_fit(self._table, record) if record and worker is None else None
+        too_large = self.why_too_large(model.name)
         retry_in = record.backoff.until - now if record else 0
         return {
             "id": model.name,

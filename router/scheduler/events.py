@@ -73,7 +73,8 @@ class Left:
 class Fetched:
     model: str
     error: str | None = None
-    unknown: bool = False  # the name is a client's own, and no such model was found
+    status: int = 502  # of the refusal for that error
+    code: str = "load_failed"
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,7 @@ class Lifecycle:
         self._requests.note_headway(model)
         model.checked_at = -math.inf if event.error else self._table.now
         if event.error:
-            status, code = (404, "model_not_found") if event.unknown else (502, "load_failed")
-            self._fail_start(model, Refusal(status, code, event.error))
+            self._fail_start(model, Refusal(event.status, event.code, event.error))
         self._show_no_worker(model)
 
     def checked(self, model: Model, event: events.Checked) -> None:

@@ -77,6 +77,17 @@ def ollama(models, home, **variables):
         yield client
 
 
+def ollama_store(home, modelfiles):
+    """The folder in which `ollama create` has made a model of each name."""
+    port = free_port()
+    env = _environment(home) | {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    with _serving(["ollama", "serve"], port, env):
+        for name, text in modelfiles.items():
+            (home / "Modelfile").write_text(text)
+            subprocess.run(["ollama", "create", name], cwd=home, env=env, capture_output=True, check=True)
+    return home / ".ollama/models"
+
+
 def llama_router(models, home):
     port = free_port()
     flags = ["--offline", "--models-dir", str(models), "--models-max", "1", "--ctx-size", str(CONTEXT_TOKENS)]

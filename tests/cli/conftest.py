@@ -26,6 +26,7 @@ class Cli:
         self._folder = folder
         # A command that finds no other address must not fall back on port 8000, where someone's router may be.
         own = {"MLX_SWAP_STATE_DIR": str(folder / "cli-state"), "MLX_SWAP_PORT": str(closed_port)}
+        own["XDG_CONFIG_HOME"] = str(folder / ".config")  # nor on their registry
         self._env = clean_environment() | own
         self.started = []
 

@@ -64,7 +64,7 @@ def test_rm_touches_only_the_hub_cache_and_only_one_repo(cli, env, hub, tmp_path
         ("own", "deletes nothing else"),
         (outside, "deletes nothing else"),
         ("acme/moved", "is a link"),
-        ("twin", "could be acme/twin or other/twin"),
+        ("twin", "could be 'acme/twin' or 'other/twin'"),
         ("acme/twim", "Did you mean 'acme/twin'?"),
     ]:
         assert cause in cli("rm", name, "--yes", env=env, status=1).stderr

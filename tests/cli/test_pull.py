@@ -60,11 +60,20 @@ def test_a_registry_is_pulled_by_alias_or_whole_and_a_failure_stops_no_other(cli
 def test_each_kind_of_failure_says_what_to_do(cli, hub, closed_port):
     hub.publish("acme/gated", fake_model())
     hub.gated["acme/gated"] = "its-token"
-    hub.publish("acme/gguf", {"model.gguf": b"x"})
-    errors = cli("pull", "acme/gated", "acme/gguf", env=hub.env, status=1).stderr
-    assert "Accept its terms" in errors and "no weights that MLX can read" in errors
+    hub.publish("acme/torch", {"pytorch_model.bin": b"x"})
+    hub.publish("acme/escape", fake_model() | {"../../../outside.json": b"{}"})
+    errors = cli("pull", "acme/gated", "acme/torch", "acme/escape", "acme/torch@v9", env=hub.env, status=1).stderr
+    for advice in ("Accept its terms", "no weights for MLX", "could lead outside the cache", "no revision 'v9'. The"):
+        assert advice in errors
+    assert not hub.transfers() and not list(hub.cache.parent.parent.rglob("outside.json"))
+    for refusal, advice in [
+        ((401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "Set a valid HF_TOKEN"),
+        ((429, {}), "rate limit was reached. Wait"),
+    ]:
+        hub.refusal = refusal
+        assert advice in cli("pull", "acme/gated", env=hub.env, status=1).stderr
     offline = hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{closed_port}"}
-    assert "the hub can't be reached" in cli("pull", "acme/gguf", env=offline, status=1).stderr
+    assert "the hub can't be reached" in cli("pull", "acme/torch", env=offline, status=1).stderr
     assert "Name a model" in cli("pull", env=hub.env, status=1).stderr
 
 

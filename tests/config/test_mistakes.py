@@ -51,7 +51,7 @@ MISTAKES = [
     ("discover: {a: b}", "1: discover", "a list of folders"),
     ("models:\n  a: {url: 'http://:secret@host'}", "2: models.a.url", "any key in api_key"),
     ("models:\n  a: {url: 'http://host', api_key: 'a secret'}", "2: models.a.api_key", "without spaces"),
-    ("models:\n  a: {model: 'https://huggingface.co/a/b'}", "2: models.a.model", "like owner/name"),
+    ("models:\n  a: {model: 'https://example.org/a/b'}", "2: models.a.model", "like owner/name"),
     ("models:\n  - model: a/b", "1: models", "expected `key: value`"),
     ("models:\n", "1: models", "no model is indented"),
     ("api_keys:\n", "1: api_keys", "no key is given"),

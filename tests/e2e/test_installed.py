@@ -56,6 +56,10 @@ def walk_the_first_five_minutes(router, environment):
     env |= {"HOME": str(home), "HF_HOME": str(home / "hf"), "PATH": str(environment), "MLX_SWAP_PORT": str(free_port())}
     env.pop("HF_HUB_CACHE", None)
 
+    (greedy := home / "greedy.yaml").write_text(
+        json.dumps({"models": {"m": {"model": SMOLLM, "options": {"temp": 0}}}})
+    )
+
     def mlx_swap(*arguments):
         command = [environment / "mlx-swap", *arguments]
         return subprocess.check_output(command, env=env, cwd=home, stdin=subprocess.DEVNULL, text=True)
@@ -63,8 +67,9 @@ def walk_the_first_five_minutes(router, environment):
     def on_disk():
         return [model["name"] for model in json.loads(mlx_swap("list", "--json"))["models"]]
 
-    assert on_disk() == []
-    assert "Paris" in mlx_swap("run", SMOLLM, "What is the capital of France?")
+    facts = json.loads(mlx_swap("show", f"https://huggingface.co/{SMOLLM}", "--json"))
+    assert facts["fits"] and on_disk() == []
+    assert "Paris" in mlx_swap("run", f"hf.co/{SMOLLM}", "What is the capital of France?", "-c", greedy)
     assert on_disk() == [SMOLLM]
 
     router.registry_path.unlink()
@@ -72,6 +77,8 @@ def walk_the_first_five_minutes(router, environment):
     mlx_swap("pull", WHISPER)
     assert {card["id"] for card in router.client.get("/v1/models").json()["data"]} == {SMOLLM, WHISPER}
     assert CLIP_WORDS.split()[1] in mlx_swap("run", "whisper-tiny", CLIP, "--url", router.url).lower()
+    router.load(SMOLLM)
+    assert facts["memory_bytes"] == pytest.approx(router.model(SMOLLM)["memory_bytes"], rel=0.15)
     router.stop()
 
     mlx_swap("init")

@@ -7,7 +7,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 # The hub's client reports progress every 10 MiB, so a transfer is held just past that.
 HELD_AT_BYTES = 11 * 2**20
@@ -22,6 +22,9 @@ class Hub:
         self.requests = []
         self.resumed_at = []  # where each request for the rest of a file began
         self.gated = {}  # the token that opens each gated repo
+        self.about = {}  # further fields of each repo's description, such as `downloads` and `tags`
+        self.refusal = None  # the status and headers with which every request is refused
+        self.peeked_bytes = 0  # sent for requests that ask for a stretch of a file, which aren't among `requests`
         self.broken = set()  # names of files that can't be had
         self.lists_sizes = True
         self.sends_ranges = True
@@ -86,7 +89,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
-        hub.requests.append((self.command, path))
+        stretch = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if not stretch:
+            hub.requests.append((self.command, path))
+        if hub.refusal:
+            return self._send(hub.refusal[0], b"{}", hub.refusal[1])
+        if path == "/api/models":
+            return self._search(parse_qs(urlsplit(self.path).query))
         is_listing = path.startswith("/api/models/")
         owner, name, _, revision, file = [*path.removeprefix("/api/models").split("/", 5)[1:], *[""] * 5][:5]
         repo_id = f"{owner}/{name}"
@@ -99,11 +108,16 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [
                 {"rfilename": each, "size": len(data) if hub.lists_sizes else None} for each, (data, _) in files.items()
             ]
-            return self._send(200, json.dumps({"id": repo_id, "sha": commit, "siblings": siblings}).encode(), {})
+            about = {"id": repo_id, "sha": commit, "siblings": siblings, "gated": repo_id in hub.gated and "manual"}
+            return self._send(200, json.dumps(about | hub.about.get(repo_id, {})).encode(), {})
         if repo_id in hub.gated and self.headers.get("Authorization") != f"Bearer {hub.gated[repo_id]}":
             return self._refuse(401, "GatedRepo")
         if file not in files:
             return self._refuse(404, "EntryNotFound")
+        if stretch:
+            data = files[file][0][int(stretch[1]) : int(stretch[2]) + 1] if hub.sends_ranges else files[file][0]
+            hub.peeked_bytes += len(data)
+            return self._send(206 if hub.sends_ranges else 200, data, {}, may_hold=False)
         if file in hub.broken and self.command == "GET":
             return self._refuse(410, "Gone")
         data, headers = files[file][0], {"ETag": f'"{files[file][1]}"', "X-Repo-Commit": commit}
@@ -116,10 +130,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def _search(self, query):
+        hub, words = self.server.hub, query["search"][0].lower().split()
+        found = [{"id": each} | hub.about.get(each, {}) for each in hub._repos if all(w in each.lower() for w in words)]
+        found.sort(key=lambda each: -each.get(query["sort"][0], 0))
+        self._send(200, json.dumps(found[: int(query["limit"][0])]).encode(), {})
+
     def _refuse(self, status, code):
         self._send(status, json.dumps({"error": code}).encode(), {"X-Error-Code": code})
 
-    def _send(self, status, body, headers):
+    def _send(self, status, body, headers, may_hold=True):
         hub = self.server.hub
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
@@ -128,7 +148,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body[:HELD_AT_BYTES])
-                if len(body) > HELD_AT_BYTES and not hub._flowing.is_set():
+                if may_hold and len(body) > HELD_AT_BYTES and not hub._flowing.is_set():
                     hub.holding.set()
                     hub._flowing.wait()
                     if hub._dropping:

@@ -6,10 +6,10 @@ import numpy as np
 WIDTH, HEADS, CONTEXT = 64, 4, 512
 
 
-def write_gguf(path, pooling=None):
+def write_gguf(path, pooling=None, architecture="llama"):
     """A llama of random weights, with a token for each byte, that llama-server runs."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(1)

@@ -153,7 +153,7 @@ async def pull(client: Client) -> web.StreamResponse:
     pool, target = client.service.pool, client.call.target
     writer = PullWriter(_card(pool, target).digest)
     reply = Reply(client, writer, stream)
-    download = asyncio.create_task(pool.download(target.model))
+    download = asyncio.create_task(pool.download(target.model, ends_with_caller=True))
     try:
         while not (await asyncio.wait([download], timeout=PROGRESS_SECONDS))[0]:
             progress = (pool.view.model(target.model.name) or {}).get("download")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from router.config.schema import Entry
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -16,6 +18,10 @@ class Stored:
     name: str
     source: str  # what an entry's `model` would be
     folder: Path
+    # For a source that describes its models itself. Then `source` is the one model's file.
+    entry: Entry | None = None
+    projector: Path | None = None
+    problem: str | None = None  # why it can't run
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from router.config import Config
-from router.config.resolved import HUB_ID
-from router.models import weights
+from router.config.hub_names import HUB_ID
+from router.models import gguf, weights
 from router.models.sources import Place, Stored
 
 _IN_CACHE = re.compile(r"/models--([^/]+)/(?:snapshots|blobs)/")
@@ -89,6 +89,26 @@ def cached_snapshot(repo_id: str, revision: str | None = None) -> Path | None:
     return folder if weights.has_own_weights(folder) and not weights.missing_shards(folder) else None
 
 
+def gguf_files(repo_id: str, revision: str | None = None) -> dict[str, Path]:
+    """By their names in the repo. Each quantization is fetched alone, so one may lie in an older snapshot."""
+    folder = snapshot(repo_id, revision)
+    older = [] if revision or not folder else sorted(folder.parent.glob("[!.]*/"), key=os.path.getmtime)
+    files = ((path, each) for each in (*older, folder) if each for path in weights.under(each))
+    return {str(path.relative_to(each)): path for path, each in files if gguf.is_gguf(path)}
+
+
+def fetched_bytes(repo_id: str, commit: str, names: Iterable[str]) -> int:
+    """What a download of these files need not bring, since they are here."""
+    repo = repo_folder(repo_id)
+    paths = [repo / "snapshots" / commit / name for name in names]
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def part_bytes(repo_id: str) -> int:
+    """What interrupted downloads have left for the next."""
+    return sum(part.stat().st_size for part in repo_folder(repo_id).glob("blobs/*.kept.incomplete"))
+
+
 def point_to(repo_id: str, revision: str | None, commit: str) -> None:
     """Make a branch or tag mean this commit. Done last, it leaves the old version in use until the new one is whole."""
     ref = repo_folder(repo_id) / "refs" / (revision or "main")
@@ -131,6 +151,23 @@ def _lock(repo_id: str, how: int) -> Iterator[None]:
     with (locks_folder(repo_id) / "mlx-swap.in-use").open("a") as file:
         fcntl.flock(file, how | fcntl.LOCK_NB)
         yield
+
+
+def delete_files(repo_id: str, names: Iterable[str]) -> None:
+    """From every snapshot, with the content that no other file has."""
+    from huggingface_hub import DeleteCacheStrategy
+
+    folder = repo_folder(repo_id)
+    paths = (each / name for each in folder.glob("snapshots/*") for name in names)
+    files = frozenset(path for path in paths if os.path.lexists(path))
+    kept = {_blob_of(path) for path in folder.glob("snapshots/**/*") if path not in files}
+    blobs = frozenset(blob for path in files if (blob := _blob_of(path)).parent == folder / "blobs") - kept
+    nothing: frozenset[Path] = frozenset()
+    DeleteCacheStrategy(0, blobs, nothing, nothing, nothing, files=files, cache_dir=folder.parent).execute()
+
+
+def _blob_of(path: Path) -> Path:
+    return Path(os.path.normpath(path.parent / path.readlink())) if path.is_symlink() else path
 
 
 def delete(repo_id: str) -> None:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from router.config import Config
-from router.config.resolved import HUB_ID
+from router.config.hub_names import HUB_ID
 from router.models.sources import Place, folders
 
 
