@@ -22,6 +22,7 @@ class ApiError(Exception):
         self.message = message
         self.retry_after_seconds = retry_after_seconds
         self.server_timing: str | None = None
+        self.was_sent = False  # whether a worker may have begun the request
 
     def body(self) -> dict[str, Any]:
         fallback = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -36,6 +36,9 @@ BACKLOG = 2048
 THREADS = 16
 HURRIED_GRACE_SECONDS = 2.0
 POLL_SECONDS = 0.02
+# A router that a front has read lately gives it time to turn away, whatever shutdown_notice says.
+FRONT_SEEN_SECONDS = 5.0
+FRONT_NOTICE_SECONDS = 2.0
 
 
 def run(sources: Sources) -> None:
@@ -49,9 +52,9 @@ async def _serve(sources: Sources) -> None:
     read_stamp = stamp(sources.path)
     config = load(sources)
     settings = config.settings
-    listeners = _listen(settings.host, settings.port, "--port")
+    listeners = listen(settings.host, settings.port, "--port")
     wyoming = (
-        [] if settings.wyoming_port is None else _listen(settings.wyoming_host, settings.wyoming_port, "wyoming_port")
+        [] if settings.wyoming_port is None else listen(settings.wyoming_host, settings.wyoming_port, "wyoming_port")
     )
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(THREADS))
@@ -83,7 +86,7 @@ async def _serve(sources: Sources) -> None:
         await _shut_down(service, hurry)
 
 
-def _listen(host: str, port: int, setting: str) -> list[socket.socket]:
+def listen(host: str, port: int, setting: str) -> list[socket.socket]:
     """Before any worker starts, so that a port in use costs nothing."""
     listeners: list[socket.socket] = []
     try:
@@ -116,22 +119,24 @@ async def _shut_down(service: Service, hurry: asyncio.Event) -> None:
     pool = service.pool
     settings = pool.config.settings
     service.closing = True
+    has_front = pool.clock.now() - service.reported_at < FRONT_SEEN_SECONDS
+    notice_seconds = max(settings.shutdown_notice, FRONT_NOTICE_SECONDS if has_front else 0)
     models = pool.view.active_models()
     running_count, queued_count = (sum(model[key] for model in models) for key in ("in_flight", "queued"))
     log.info(
         "shutting down once %d running and %d queued requests have ended, in %s at most; signal again to cut them",
         running_count,
         queued_count,
-        format_duration(settings.shutdown_notice + settings.shutdown_timeout),
+        format_duration(notice_seconds + settings.shutdown_timeout),
     )
 
     async def wait(until: Callable[[], bool], deadline: float) -> None:
         while not until() and pool.clock.now() < deadline:
             await asyncio.sleep(POLL_SECONDS)
 
-    notice_ends = pool.clock.now() + settings.shutdown_notice
+    notice_ends = pool.clock.now() + notice_seconds
     deadline = notice_ends + settings.shutdown_timeout
-    if settings.shutdown_notice:
+    if notice_seconds:
         await wait(hurry.is_set, notice_ends)
         # A load balancer has turned away by now, so those who still wait or upload can all be served.
         await wait(lambda: hurry.is_set() or not service.forwarding, deadline)

@@ -10,6 +10,15 @@ groups:
           summary: "{{ $labels.instance }} can't be scraped"
           description: The router is not running, or the scrape's key is missing or wrong.
 
+      - alert: MlxSwapMachineDown
+        expr: mlx_swap_front_machine_up == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The front {{ $labels.instance }} can't use {{ $labels.machine }}"
+          description: "`mlx-swap ps` against the front gives the cause."
+
       # Swapping is the router's job. It is thrashing when loads take a large share of the time.
       - alert: MlxSwapThrashing
         expr: |

@@ -12,5 +12,5 @@ scrape_configs:
     # authorization:
     #   credentials_file: mlx-swap.key
     static_configs:
-      # Every router's own address, not a load balancer's.
+      # Every router's own address, and a front's if there is one.
       - targets: ["127.0.0.1:8000"]

@@ -10,13 +10,14 @@ import re
 from aiohttp import HttpVersion11, web
 from yarl import URL
 
-from router.api import following, guards, models, operator
+from router.api import following, guards, models, operator, placement
 from router.api.client import forward
 from router.api.dialects.routes import DIALECT_ROUTES
 from router.api.service import Handler, Service
 from router.calls.reading import STORED_OBJECTS, UPSTREAM_PREFIX, check_size
 from router.dialects.errors import error_body
 from router.errors import CLIENT_LEFT, ApiError
+from router.front.protocol import OFFER_PATH, REPORT_PATH
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     "/api/status": {"GET": operator.get_status},
     "/api/events": {"GET": following.events},
     "/api/logs": {"GET": following.logs},
+    REPORT_PATH: {"GET": placement.report},
+    OFFER_PATH: {"GET": placement.offer},
     "/api/prompts": {"DELETE": operator.forget_prompts},
     "/api/reload": {"POST": operator.reload},
     "/v1/models": {"GET": models.list_models, "POST": models.load, "DELETE": models.unload},
@@ -49,10 +52,14 @@ _UNDER_V1 = re.compile(
 )
 
 
-async def handle(service: Service, request: web.BaseRequest) -> web.StreamResponse:
-    config = service.pool.config
+def with_v1(request: web.BaseRequest) -> web.BaseRequest:
     if _UNDER_V1.match(request.path):
-        request = request.clone(rel_url=URL(f"/v1{request.rel_url.raw_path_qs}", encoded=True))
+        return request.clone(rel_url=URL(f"/v1{request.rel_url.raw_path_qs}", encoded=True))
+    return request
+
+
+async def handle(service: Service, request: web.BaseRequest) -> web.StreamResponse:
+    config, request = service.pool.config, with_v1(request)
     handler = _find(request.method, request.path)
     try:
         guards.check(request, config, is_open=_is_open(request, handler))
@@ -65,6 +72,7 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
         if error.code in ("unknown_route", "missing_model"):
             error.message += _base_url_advice(request.path)
         response = _answer(request, error)
+        placement.decline(request, error, response)
         if "Expect" in request.headers:
             response.force_close()  # the announced body may or may not follow
     except ConnectionError:

@@ -12,6 +12,7 @@ from router.config import Config, Key
 from router.config.resolved import is_loopback
 from router.config.schema import PRIORITIES
 from router.errors import ApiError
+from router.front.protocol import FRONT_HEADER, LOOPBACK
 
 _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal", "0.0.0.0")
 # The schemes that Ollama allows. Only an installed program can give a page one of them: a browser sends `null` for a
@@ -24,7 +25,7 @@ def check(request: web.BaseRequest, config: Config, *, is_open: bool) -> None:
     keys = config.keys
     host = headers.get("Host")
     # A web page can point its own name at 127.0.0.1, and would then count as the same origin.
-    checks_host = not keys and (config.on_loopback or settings.allowed_hosts)
+    checks_host = not keys and (config.on_loopback or settings.allowed_hosts or headers.get(FRONT_HEADER) == LOOPBACK)
     if checks_host and host and not _is_allowed_host(host, settings.allowed_hosts):
         raise ApiError(403, "host_not_allowed", f"Host {host[:100]!r} is not allowed. Add it to allowed_hosts.")
     if (origin := headers.get("Origin")) is not None:

@@ -28,7 +28,11 @@ _PAGE_HEADERS = {
 
 
 async def page(request: web.BaseRequest, service: Service) -> web.StreamResponse:
-    name = request.path[len(PAGE_PREFIX) :] or "index.html"
+    return page_file(request.path)
+
+
+def page_file(route: str) -> web.StreamResponse:
+    name = route[len(PAGE_PREFIX) :] or "index.html"
     path = next((path for path in _PAGE_FOLDER.iterdir() if path.name == name and path.suffix in _TYPES), None)
     if path is None:
         raise ApiError(404, "unknown_route", "The status page has no such file.")

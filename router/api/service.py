@@ -1,5 +1,6 @@
 """What the handlers share."""
 
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class Service:
     metrics: Metrics
     responses: ResponseStore = field(default_factory=ResponseStore)
     closing: bool = False
+    reported_at: float = -math.inf  # to a front
     calls: Calls = field(init=False)
     snapshots: Snapshots = field(init=False)
 

@@ -6,6 +6,7 @@ import contextlib
 import aiohttp
 
 from router.calls.call import RECONNECT_PAUSES_SECONDS, Call
+from router.config.schema import NO_HEALTH_CHECK
 from router.errors import ApiError, without_output
 from router.pool.endpoint import BROKEN, NotConnected
 from router.pool.lease import Lease
@@ -81,13 +82,14 @@ class Answer:
 
 async def _still_serves(lease: Lease) -> bool:
     """Asks the server itself, as news of an exit comes late, and never for a `url` model or from inside a wrapper."""
+    path = "/" if lease.model.entry.health_path == NO_HEALTH_CHECK else lease.model.entry.health_path
     for pause in (0, *RECONNECT_PAUSES_SECONDS):
         await asyncio.sleep(pause)
         if lease.worker and lease.worker.ended.is_set():
             break
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                (await lease.endpoint.send("GET", lease.model.entry.health_path, {}, None)).close()
+                (await lease.endpoint.send("GET", path, {}, None)).close()
             return True
         except TimeoutError:
             return True  # only busy, since a dead server refuses at once

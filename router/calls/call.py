@@ -133,6 +133,7 @@ class Call:
         self.lease: Lease | None = None  # the latest
         self.adapter: Path | None = None  # the folder of the target's
         self._bodies: list[Body] = []
+        self._was_sent = False
 
     def __enter__(self) -> "Call":
         self._calls.running += not self._is_socket
@@ -140,7 +141,7 @@ class Call:
 
     def __exit__(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
         if isinstance(error, ApiError):
-            self.status = error.status
+            self.status, error.was_sent = error.status, self._was_sent
         elif isinstance(error, asyncio.CancelledError | ConnectionError):
             self.status = self.status if self.status == SOCKET_OPENED else CLIENT_LEFT
         elif error:
@@ -246,6 +247,7 @@ class Call:
         if self.has_moved(lease):
             raise _Moved(self.name)
         self._resolve()
+        self._was_sent = True
         try:
             return await request.send(self, lease, held)
         except NotConnected as error:

@@ -16,12 +16,13 @@ from aiohttp.http import HttpProcessingError
 
 from router.calls.body import SMALL_BYTES, Body
 from router.calls.call import Call
-from router.calls.caller import priority_of_tier
+from router.calls.caller import Caller, priority_of_tier
 from router.calls.fields import Fields, read_form
 from router.calls.json_body import not_an_object, read_json
 from router.calls.request import Request
 from router.config.schema import Settings
 from router.errors import ApiError
+from router.models.names import Names
 from router.units import format_duration, format_size, parse_duration
 
 if sys.version_info >= (3, 14):
@@ -52,17 +53,22 @@ async def read_request(http: web.BaseRequest, call: Call, name_fields: Sequence[
     if call.route.startswith(UPSTREAM_PREFIX):
         return await _read_upstream(http, call)
     body = call.new_body()
-    fields: Fields | None = None
-    if http.body_exists:
-        if await _receive(http, body, call.registry.config.settings, opaque=False):
-            fields = await read_json(body)
-        elif body.size and http.content_type == "application/json":
-            raise not_an_object()
-        else:
-            fields = await read_form(body, http.headers.get("Content-Type", ""))
-    request = request_of(http, body, fields)
+    request = request_of(http, body, await read_body(http, body, call.registry.config.settings, opaque=False))
     await direct(call, request, name_fields)
     return request
+
+
+async def read_body(http: web.BaseRequest, body: Body, settings: Settings, *, opaque: bool) -> Fields | None:
+    """Fill `body`, and return its fields if it has any. Raises ApiError."""
+    if not http.body_exists:
+        return None
+    if await _receive(http, body, settings, opaque=opaque):
+        return await read_json(body)
+    if opaque:
+        return None
+    if body.size and http.content_type == "application/json":
+        raise not_an_object()
+    return await read_form(body, http.headers.get("Content-Type", ""))
 
 
 def request_of(http: web.BaseRequest, body: Body, fields: Fields | None) -> Request:
@@ -88,17 +94,22 @@ async def direct(call: Call, request: Request, name_fields: Sequence[str] = ("mo
 
 
 async def _read_upstream(http: web.BaseRequest, call: Call) -> Request:
-    """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
-    request, names = request_of(http, call.new_body(), None), call.registry.names
-    segments = request.raw_path.removeprefix(UPSTREAM_PREFIX).split("/")
-    prefixes = ((count, unquote("/".join(segments[:count]))) for count in range(min(len(segments), 32), 0, -1))
-    known = (each for each in prefixes if names.knows(each[1]) and call.caller.sees(names.resolve(each[1]).model))
-    count, name = next(known, (1, unquote(segments[0])))
-    request = dataclasses.replace(request, raw_path="/" + "/".join(segments[count:]), is_opaque=True)
+    request = request_of(http, call.new_body(), None)
+    name, raw_path = split_upstream(request.raw_path, call.registry.names, call.caller)
+    request = dataclasses.replace(request, raw_path=raw_path, is_opaque=True)
     await call.find(name)
     _check_path(request.path)
     await _receive(http, request.body, call.registry.config.settings, opaque=True)
     return request
+
+
+def split_upstream(raw_path: str, names: Names, caller: Caller) -> tuple[str, str]:
+    """`/upstream/{model}/{path}`. A name may hold slashes, so the longest that is a model wins."""
+    segments = raw_path.removeprefix(UPSTREAM_PREFIX).split("/")
+    prefixes = ((count, unquote("/".join(segments[:count]))) for count in range(min(len(segments), 32), 0, -1))
+    known = (each for each in prefixes if names.knows(each[1]) and caller.sees(names.resolve(each[1]).model))
+    count, name = next(known, (1, unquote(segments[0])))
+    return name, "/" + "/".join(segments[count:])
 
 
 def wants_socket(http: web.BaseRequest) -> bool:

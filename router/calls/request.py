@@ -20,6 +20,7 @@ from router.calls.call import Call, HandedBack, connect
 from router.calls.fields import Fields, UrlEncodedFields
 from router.calls.json_body import JsonBody, read_json
 from router.errors import ApiError
+from router.front.protocol import CONVERSATION_HEADER, FRONT_HEADER
 from router.pool.endpoint import BROKEN
 from router.pool.lease import Lease
 from router.pool.llama_slots import slots_for
@@ -37,13 +38,14 @@ _SYSTEM_FIELDS = {
     **dict.fromkeys(("/v1/responses", "/v1/responses/input_tokens"), "instructions"),
 }
 
-_HOP_BY_HOP = frozenset(
+HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
     | {"proxy-connection", "proxy-authenticate", "proxy-authorization"}
 )
 _OWN = istr(MODEL_HEADER), istr(PRIORITY_HEADER), istr(KEY_HEADER), istr(ADAPTER_HEADER)
 _MODEL_HEADER, _PRIORITY_HEADER, _KEY_HEADER, _ADAPTER_HEADER = _OWN
-_NOT_TO_WORKER = _HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", *map(str.lower, _OWN)}
+_NOT_TO_WORKER = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", *map(str.lower, _OWN)}
+_NOT_TO_WORKER |= {FRONT_HEADER.lower(), CONVERSATION_HEADER.lower()}
 
 
 @dataclass(slots=True)
@@ -68,7 +70,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.path = unquote(self.raw_path) if "%" in self.raw_path else self.raw_path
-        self.builtin_path = _BUILTIN_PATHS.get(self.path, self.path)
+        self.builtin_path = builtin_path(self.path)
         is_read = self.raw_query and not self.is_opaque
         self._query = UrlEncodedFields(self.raw_query.encode(errors="replace")) if is_read else None
 
@@ -156,7 +158,7 @@ class Request:
         return self.fields
 
     def headers_for(self, call: Call, lease: Lease) -> CIMultiDict[str]:
-        model, headers = call.target.model, _passed(self.headers, _NOT_TO_WORKER, "sec-websocket-")
+        model, headers = call.target.model, passed(self.headers, _NOT_TO_WORKER, "sec-websocket-")
         if model.builtin:
             headers[_MODEL_HEADER] = quote(call.name, errors="replace")
             headers[_PRIORITY_HEADER] = lease.priority
@@ -211,6 +213,10 @@ class Request:
         return (), {}
 
 
+def builtin_path(path: str) -> str:
+    return _BUILTIN_PATHS.get(path, path)
+
+
 def posted(path: str, body: Body, fields: Fields | None, content_type: str = JSON) -> Request:
     """A request that the router itself makes."""
     return Request("POST", path, "", CIMultiDictProxy(CIMultiDict({"Content-Type": content_type})), body, fields)
@@ -223,20 +229,20 @@ def translated(path: str, body: Body) -> Request:
 
 
 def headers_to_client(answer: Answer) -> CIMultiDict[str]:
-    return _passed(answer.headers, _HOP_BY_HOP, "access-control-")
+    return passed(answer.headers, HOP_BY_HOP, "access-control-")
 
 
-def _passed(headers: CIMultiDictProxy[str], dropped: frozenset[str], prefix: str) -> CIMultiDict[str]:
-    names, passed = tuple(headers), headers.copy()
+def passed(headers: CIMultiDictProxy[str], dropped: frozenset[str], prefix: str) -> CIMultiDict[str]:
+    names, kept = tuple(headers), headers.copy()
     if len(names) < len(headers):  # of a name repeated in two spellings, aiohttp's client would send only the last
         spellings = {name.lower(): name for name in names}
-        passed = CIMultiDict((spellings[name.lower()], value) for name, value in headers.items())
+        kept = CIMultiDict((spellings[name.lower()], value) for name, value in headers.items())
     for name in _dropped_among(names, dropped, prefix):
-        passed.popall(name, None)
+        kept.popall(name, None)
     for options in headers.getall("Connection", ()):
         for name in options.split(","):
-            passed.popall(name.strip(), None)
-    return passed
+            kept.popall(name.strip(), None)
+    return kept
 
 
 @lru_cache(maxsize=64)

@@ -28,7 +28,7 @@ from router.pool.worker import Worker
 from workers.contract.protocol import SOCKET_BUSY, SOCKET_IDLE
 
 LARGEST_MESSAGE_BYTES = 16 * 2**20
-_REFUSED_BYTES = LARGEST_MESSAGE_BYTES + 1  # aiohttp's limit is the first size that it refuses
+REFUSED_BYTES = LARGEST_MESSAGE_BYTES + 1  # aiohttp's limit is the first size that it refuses
 KEY_PROTOCOL = "openai-insecure-api-key."  # how a browser, which can't set headers, sends its key
 # A new socket gets time to begin, or a model in demand would be taken from it at every attempt.
 OPENING_SECONDS = 2.0
@@ -38,12 +38,12 @@ QUIET_WHILE_BUSY_SECONDS = 30.0
 CLOSE_TIMEOUT_SECONDS = 2.0
 FIRST_MESSAGE_SECONDS = 30.0
 MOST_EARLY_MESSAGES = 10_000
-_UNSENDABLE_CODES = (1005, 1006, 1015)
-_NAMED_IN_FIRST_MESSAGE = "/v1/audio/transcriptions/realtime"
+UNSENDABLE_CODES = (1005, 1006, 1015)
+NAMED_IN_FIRST_MESSAGE = "/v1/audio/transcriptions/realtime"
 # Where the update of a transcription session names its model: in OpenAI's present form, and in its beta's.
 _SESSION_MODELS = (("audio", "input", "transcription"), ("input_audio_transcription",), ())
 _BETA = "openai-beta.realtime-v1"
-_OPENAI_MODELS = ("whisper-1", "gpt-")
+OPENAI_MODELS = ("whisper-1", "gpt-")
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -55,31 +55,49 @@ def offered_protocols(request: web.BaseRequest) -> list[str]:
     return [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
 
 
-def _protocols_without_key(request: web.BaseRequest) -> list[str]:
+def protocols_without_key(request: web.BaseRequest) -> list[str]:
     return [name for name in offered_protocols(request) if not name.startswith(KEY_PROTOCOL)]
 
 
-async def _close(socket: Socket, code: int, reason: str = "") -> None:
+def is_unnamed_session(http: web.BaseRequest) -> bool:
+    return http.path == "/v1/realtime" and http.query.get("intent") == "transcription" and not http.query.get("model")
+
+
+def greeting(http: web.BaseRequest) -> dict[str, Any]:
+    session = {"id": f"sess_{uuid.uuid4().hex[:20]}", "object": "realtime.session", "type": "transcription"}
+    is_beta = "realtime=v1" in http.headers.get("OpenAI-Beta", "") or _BETA in offered_protocols(http)
+    kind = "transcription_session.created" if is_beta else "session.created"
+    return {"event_id": f"event_{uuid.uuid4().hex[:20]}", "type": kind, "session": session}
+
+
+async def accept(http: web.BaseRequest, protocols: Sequence[str]) -> web.WebSocketResponse:
+    # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
+    client = web.WebSocketResponse(protocols=protocols, max_msg_size=REFUSED_BYTES, compress=False, autoclose=False)
+    await client.prepare(http)
+    return client
+
+
+async def close(socket: Socket, code: int, reason: str = "") -> None:
     message = reason.encode(errors="replace")[:120].decode(errors="ignore").encode()
     with contextlib.suppress(OSError):
         async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS):
             await socket.close(code=code, message=message)
 
 
-async def _close_with_error(client: web.WebSocketResponse, error: ApiError) -> None:
+async def close_with_error(client: web.WebSocketResponse, error: ApiError) -> None:
     with contextlib.suppress(OSError):
         async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS):
             await client.send_json({"type": "error", **error.body()})
     code = WSCloseCode.INTERNAL_ERROR if error.status >= 500 else WSCloseCode.POLICY_VIOLATION
-    await _close(client, WSCloseCode.TRY_AGAIN_LATER if error.status in (429, 503) else code, error.message)
+    await close(client, WSCloseCode.TRY_AGAIN_LATER if error.status in (429, 503) else code, error.message)
 
 
-async def _send(socket: Socket, data: str | bytes) -> None:
+async def send(socket: Socket, data: str | bytes) -> None:
     with contextlib.suppress(OSError):  # the pump that reads from it reports how it closed
         await (socket.send_str(data) if isinstance(data, str) else socket.send_bytes(data))
 
 
-async def _first_message(client: web.WebSocketResponse) -> str | bytes | None:
+async def first_message(client: web.WebSocketResponse) -> str | bytes | None:
     """None if the client is silent."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(FIRST_MESSAGE_SECONDS):
@@ -99,7 +117,7 @@ def _event(message: str | bytes | None) -> dict[str, Any]:
     return {}
 
 
-class _SessionUpdate:
+class SessionUpdate:
     """A `session.update` that names a model."""
 
     def __init__(self, event: dict[str, Any], holder: dict[str, Any]) -> None:
@@ -107,7 +125,7 @@ class _SessionUpdate:
         self.name: str = holder["model"]
 
     @classmethod
-    def of(cls, message: str | bytes | None) -> "_SessionUpdate | None":
+    def of(cls, message: str | bytes | None) -> "SessionUpdate | None":
         event = _event(message)
         for path in _SESSION_MODELS:
             holder = event.get("session")
@@ -137,7 +155,7 @@ class SocketRelay:
         self._early: deque[str | bytes] = deque()  # what the client has sent before there was a worker
         self._early_bytes = 0
         self._connected = asyncio.Event()
-        self._first_update: _SessionUpdate | None = None
+        self._first_update: SessionUpdate | None = None
         self._has_greeted = False
         self._client_close: tuple[int, str] = (WSCloseCode.GOING_AWAY, "")
         self._worker_close: tuple[int, str] | None = None
@@ -175,30 +193,29 @@ class SocketRelay:
             if self._client is None:
                 raise
             call.status, error.message = error.status, call.caller.censor(error.message, call.registry.names)
-            await _close_with_error(self._client, error)
+            await close_with_error(self._client, error)
         finally:
             self._pool.on_change.discard(self._changed.set)
             for pump in self._pumps:
                 pump.cancel()
             if self._upstream:
                 # A client that hangs up cancels this task, at any moment. The worker's end must be closed all the same.
-                await asyncio.shield(tasks.spawn(_close(self._upstream, *self._client_close)))
+                await asyncio.shield(tasks.spawn(close(self._upstream, *self._client_close)))
         assert self._client is not None
         return self._client
 
     async def _find_model(self) -> None:
-        http, query = self._http, self._http.query
-        is_session = http.path == "/v1/realtime" and query.get("intent") == "transcription" and not query.get("model")
-        if not (is_session or http.path == _NAMED_IN_FIRST_MESSAGE):
+        http, is_session = self._http, is_unnamed_session(self._http)
+        if not (is_session or http.path == NAMED_IN_FIRST_MESSAGE):
             self._request = await read_request(http, self._call)
             return
-        client = await self._accept(_protocols_without_key(http)[:1])
+        client = await self._accept(protocols_without_key(http)[:1])
         await (self._read_session(client) if is_session else self._read_settings(client))
         self._start_pump(client)  # now, so that its pings are answered while the model loads
 
     async def _read_settings(self, client: web.WebSocketResponse) -> None:
         """The first message is the request's body."""
-        text = await _first_message(client)
+        text = await first_message(client)
         if not (isinstance(text, str) and len(text) <= BLOCK_BYTES and text.lstrip().startswith("{")):
             raise ApiError(400, "missing_model", 'The first message must be a JSON object, like {"model": "whisper"}.')
         body = self._call.new_body()
@@ -208,43 +225,35 @@ class SocketRelay:
 
     async def _read_session(self, client: web.WebSocketResponse) -> None:
         """Clients wait to be greeted before they name the model, so the router greets them in the worker's place."""
-        session = {"id": f"sess_{uuid.uuid4().hex[:20]}", "object": "realtime.session", "type": "transcription"}
-        is_beta = "realtime=v1" in self._http.headers.get("OpenAI-Beta", "") or _BETA in offered_protocols(self._http)
-        kind = "transcription_session.created" if is_beta else "session.created"
-        await client.send_json({"event_id": f"event_{uuid.uuid4().hex[:20]}", "type": kind, "session": session})
+        await client.send_json(greeting(self._http))
         self._has_greeted = True
         self._request = request = request_of(self._http, self._call.new_body(), None)
-        first = await _first_message(client)
-        self._first_update = update = _SessionUpdate.of(first)
+        first = await first_message(client)
+        self._first_update = update = SessionUpdate.of(first)
         if update is None and first is not None:
             self._early.append(first)
         try:
             await direct(self._call, request, name=update.name if update else None)
         except ApiError as error:
             # Clients send OpenAI's names out of habit.
-            is_habit = error.status == 404 and update and update.name.startswith(_OPENAI_MODELS)
+            is_habit = error.status == 404 and update and update.name.startswith(OPENAI_MODELS)
             if not (is_habit and self._call.registry.names.default_for(request.path)):
                 raise
             await direct(self._call, request)
 
     async def _accept(self, protocols: Sequence[str]) -> web.WebSocketResponse:
-        # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
-        client = web.WebSocketResponse(
-            protocols=protocols, max_msg_size=_REFUSED_BYTES, compress=False, autoclose=False
-        )
-        await client.prepare(self._http)
-        self._client = client
-        return client
+        self._client = await accept(self._http, protocols)
+        return self._client
 
     async def send(self, call: Call, lease: Lease, held: AsyncExitStack) -> Lease:
         self._worker, model, request = lease.worker, call.target.model, self._request
         async with AsyncExitStack() as slot:
             await request.take_slot(call, lease, slot)
-        protocols, (raw_path, splices) = _protocols_without_key(self._http), request.edited(call, {}, ())
+        protocols, (raw_path, splices) = protocols_without_key(self._http), request.edited(call, {}, ())
         headers = request.headers_for(call, lease)
         offered = [name for name in protocols if name == _BETA or not model.builtin]
         try:
-            attempt = partial(lease.endpoint.open_socket, raw_path, headers, offered, _REFUSED_BYTES)
+            attempt = partial(lease.endpoint.open_socket, raw_path, headers, offered, REFUSED_BYTES)
             self._upstream = upstream = await connect(lease, attempt)
         except aiohttp.WSServerHandshakeError as error:
             message = f"{model.name!r} refused a WebSocket on this route, with status {error.status}."
@@ -261,7 +270,7 @@ class SocketRelay:
         self._quiet_at = lease.now() + OPENING_SECONDS
         self._start_pump(upstream)
         while self._early:
-            await _send(upstream, self._early.popleft())
+            await send(upstream, self._early.popleft())
         self._connected.set()
         return lease
 
@@ -273,7 +282,7 @@ class SocketRelay:
         from_worker = source is self._upstream
         while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
             await (self._to_client if from_worker else self._to_worker)(message.data)
-        if message.type is WSMsgType.CLOSE and message.data not in _UNSENDABLE_CODES:
+        if message.type is WSMsgType.CLOSE and message.data not in UNSENDABLE_CODES:
             code_and_reason = message.data or WSCloseCode.OK, message.extra or ""
             if from_worker:
                 self._worker_close = code_and_reason
@@ -289,7 +298,7 @@ class SocketRelay:
             await self._connected.wait()
         assert self._upstream
         self._note_activity(False, None)
-        await _send(self._upstream, data)
+        await send(self._upstream, data)
 
     async def _to_client(self, data: str | bytes) -> None:
         assert self._client is not None
@@ -299,7 +308,7 @@ class SocketRelay:
             return
         has_greeted, self._has_greeted = self._has_greeted, False
         if not (has_greeted and str(_event(data).get("type")).endswith("session.created")):
-            await _send(self._client, data)
+            await send(self._client, data)
 
     def _note_activity(self, from_worker: bool, signal: str | bytes | None) -> None:
         now, was = self._pool.clock.now(), self._quiet_at
@@ -344,11 +353,11 @@ class SocketRelay:
         assert self._client is not None and self._upstream
         from_client, _ = self._pumps
         if from_client.done():
-            await _close(self._upstream, *self._client_close)  # first, as closing the client's end cancels this task
-            await _close(self._client, *self._client_close)
+            await close(self._upstream, *self._client_close)  # first, as closing the client's end cancels this task
+            await close(self._client, *self._client_close)
         elif self._must_go and not (self._worker and self._worker.death):
-            await _close(self._client, WSCloseCode.TRY_AGAIN_LATER, "The model is being unloaded. Connect again.")
+            await close(self._client, WSCloseCode.TRY_AGAIN_LATER, "The model is being unloaded. Connect again.")
         elif self._worker_close:
-            await _close(self._client, *self._worker_close)
+            await close(self._client, *self._worker_close)
         else:
             raise await worker_failed(self._call, lease, ConnectionResetError("it sent no close frame"))

@@ -19,6 +19,7 @@ COMMANDS = {
     "init": ("init", "init"),
     "check": ("check", "check"),
     "serve": ("serve", "serve"),
+    "front": ("front", "front"),
     **{name: ("control", name) for name in ("ps", "load", "unload", "forget", "logs")},
     "doctor": ("doctor", "doctor"),
     "service": ("service", "app"),

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from router.errors import NOT_USED_YET
+from router.front.protocol import MACHINE_HEADER
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", "8000"
 CONNECT_SECONDS = 10.0
@@ -112,12 +113,14 @@ class Client:
 
     def load(self, name: str) -> dict[str, Any]:
         with self._call("POST", "/v1/models", {"model_name": name}, None) as response:
-            return self._json(response, "state")
+            return self._json(response, "state") | {"machine": response.headers.get(MACHINE_HEADER)}
 
-    def unload(self, name: str, force: bool) -> None:
+    def unload(self, name: str, force: bool) -> str | None:
+        """Returns the machines that it was on, if this is a front."""
         with self._call("DELETE", "/v1/models", {"model_name": name, "force": str(force).lower()}, None) as response:
             if response.status != 204:
                 raise self._stranger(response)
+            return response.headers.get(MACHINE_HEADER)
 
     def logs(self, name: str, follow: bool) -> Iterator[str]:
         query = {"model": name, "follow": str(follow).lower()}

@@ -37,7 +37,9 @@ def ps(
     if as_json:
         say(json.dumps(status, indent=2))
         return
-    if status["models"]:
+    if status["models"] and "machines" in status:
+        table([(*_HEADINGS, "MACHINE"), *([*_row(model), _machines_of(model)] for model in status["models"])])
+    elif status["models"]:
         table([_HEADINGS, *map(_row, status["models"])])
     else:
         say("No model is listed, and none has been used yet.")
@@ -62,6 +64,10 @@ def _row(model: dict[str, Any]) -> list[str]:
         _whole_seconds(idle),
         "pinned" if model["pinned"] else "never" if idle is not None and expires is None else _whole_seconds(expires),
     ]
+
+
+def _machines_of(model: dict[str, Any]) -> str:
+    return ", ".join(filter(None, (model["machine"], *model["also_on"]))) or NOTHING
 
 
 def _whole_seconds(seconds: float | None) -> str:
@@ -93,10 +99,9 @@ def _remarks(model: dict[str, Any]) -> Iterator[str]:
 
 def _summary(status: dict[str, Any]) -> Iterator[str]:
     memory, registry = status["memory"], status["registry"]
-    budget = f"of a {size(memory['budget_bytes'])} budget" if memory["budget_bytes"] else "with no budget"
-    spare = f" (spare: {size(memory['spare_bytes'])})" if memory["spare_bytes"] else ""
-    system = f"{format_size(memory['system_available_bytes'])} of {format_size(memory['system_total_bytes'])}"
-    yield f"Memory: {format_size(memory['charged_bytes'])} charged{spare} {budget}. The system has {system} available."
+    for machine in status.get("machines", [{"name": "Memory", "memory": memory}]):
+        state = f"{machine['state']}. " if "state" in machine else ""
+        yield f"{machine['name']}: {state}{_memory(machine['memory']) if machine['memory'] else machine['error'] or ''}"
     if memory["pressure"]:
         yield "The system is under memory pressure, so idle workers are being evicted."
     if registry["error"]:
@@ -107,13 +112,20 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         yield "The router is shutting down."
 
 
+def _memory(memory: dict[str, Any]) -> str:
+    budget = f"of a {size(memory['budget_bytes'])} budget" if memory["budget_bytes"] else "with no budget"
+    spare = f" (spare: {size(memory['spare_bytes'])})" if memory["spare_bytes"] else ""
+    system = f"{format_size(memory['system_available_bytes'])} of {format_size(memory['system_total_bytes'])}"
+    return f"{format_size(memory['charged_bytes'])} charged{spare} {budget}. The system has {system} available."
+
+
 def load(
     models: Models, url: options.Url = None, api_key: options.ApiKey = None, config: options.RegistryForAddress = None
 ) -> None:
     """Load models, and wait until they are ready."""
     with failing_on(ClientError):
         client = Client(find_router(url, config), api_key)
-        _each(client, list(map(_for_router, models)), "loaded", client.load)
+        _each(client, list(map(_for_router, models)), "loaded", lambda name: client.load(name)["machine"])
 
 
 def unload(
@@ -130,12 +142,13 @@ def unload(
     with failing_on(ClientError):
         client = Client(find_router(url, config), api_key)
 
-        def unload_one(name: str) -> None:
+        def unload_one(name: str) -> str | None:
             try:
-                client.unload(name, force)
+                return client.unload(name, force)
             except ClientError as error:
                 if not (every and error.code == "not_loaded"):  # it left by itself since the list was made
                     raise
+                return None
 
         present = (model for model in client.status()["models"] if model["pid"] or model["wished"] or model["download"])
         names = models or [model["id"] for model in present]
@@ -173,21 +186,21 @@ def _for_router(name: str) -> str:
     return os.path.abspath(name) if name.startswith(("./", "../")) else name  # it has another working directory
 
 
-def _each(client: Client, names: list[str], done: str, act: Callable[[str], object]) -> None:
+def _each(client: Client, names: list[str], done: str, act: Callable[[str], str | None]) -> None:
     """One name's refusal doesn't hold up the others."""
     failed = False
     for name in names:
         began = time.monotonic()
         try:
             with watching(client, name):
-                act(name)
+                machine = act(name)
         except Unreachable:
             raise
         except ClientError as error:
             say(str(error), err=True)
             failed = True
         else:
-            say(f"{done} {name} in {duration(time.monotonic() - began)}")
+            say(f"{done} {name}{f' on {machine}' if machine else ''} in {duration(time.monotonic() - began)}")
     if failed:
         raise typer.Exit(1)
 
@@ -274,7 +287,8 @@ def _showing(client: Client, name: str) -> Iterator[None]:
         with contextlib.suppress(ClientError):  # the call that is waited for reports it
             while not ended.wait(POLL_SECONDS):
                 if model := _status_of(client, name):
-                    spinner.update(Text(printable(f"{name}: {next(_remarks(model), model['state'])}")))
+                    place = f" on {model['machine']}" if model.get("machine") else ""
+                    spinner.update(Text(printable(f"{name}{place}: {next(_remarks(model), model['state'])}")))
 
     with Console(stderr=True).status(Text(printable(name))) as spinner:
         threading.Thread(target=watch, daemon=True).start()

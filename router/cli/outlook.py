@@ -34,6 +34,7 @@ class Judge:
     def __init__(self, config: Config, status: dict[str, Any] | None = None) -> None:
         """With a running router's status, its budget and pins count, since flags may have set them."""
         pins = []
+        status = None if status and "machines" in status else status  # a front's budget is no one machine's
         if status:
             budget = {"memory_budget": status["memory"]["budget_bytes"] or math.inf}
             config = Config(config.settings.model_copy(update=budget), config.path, config.document)

@@ -29,8 +29,12 @@ def reach(url: str | None, api_key: str | None, registry: Path | None, model: st
     registry = options.registry_or_default(registry)
     client = Client(find_router(url, registry), api_key)
     try:
-        client.status()
-        why_not = None if url or _serves(client, registry, model) else f"The router at {client.url} doesn't serve it"
+        is_front = "machines" in client.status()
+        why_not = (
+            None
+            if url or is_front or _serves(client, registry, model)
+            else f"The router at {client.url} doesn't serve it"
+        )
     except NotRunning:
         if url:
             raise

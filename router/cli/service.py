@@ -1,4 +1,4 @@
-"""`mlx-swap service`: the file that starts the router at login, for launchd or systemd, and its environment."""
+"""`mlx-swap service`: the file that starts a router or a front at login, and its environment."""
 
 import os
 import plistlib
@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ from urllib.parse import urlsplit
 from xml.parsers.expat import ExpatError
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from router.cli import options
 from router.cli.client import CONNECT_SECONDS, ClientError, url_of
@@ -28,8 +29,7 @@ POLL_SECONDS = 0.2
 
 app = typer.Typer(help="Start the router at login, with launchd or systemd.", no_args_is_help=True)
 
-LABEL = "local.mlx-swap"
-UNIT = "mlx-swap.service"
+ROUTER, FRONT = "mlx-swap", "mlx-swap-front"  # one machine may run both
 LAUNCHD_EXIT_SECONDS = 60  # launchd gives an agent no more, whatever it asks for
 SYSTEMD_EXIT_SECONDS = 180
 
@@ -43,7 +43,11 @@ _PLACES = (
     "MLX_SWAP_STATE_DIR",
     "OLLAMA_MODELS",
 )
+_KEY_VARIABLE = "MLX_SWAP_API_KEY"
 _ASSIGNMENT = re.compile(r"""^[ \t]*(\w+)[ \t]*=[ \t]*(["']?)(.*?)\2[ \t]*$""", re.MULTILINE)
+
+
+IsFront = Annotated[bool, Option("--front", help="The front's service, and not the router's.")]
 
 
 @dataclass(frozen=True)
@@ -59,31 +63,57 @@ class ServiceFile:
 
 @app.command()
 def install(
+    urls: Annotated[list[str] | None, Argument(metavar="[URL]...", help="With --front: the routers.")] = None,
+    is_front: IsFront = False,
+    host: Annotated[str | None, Option(help="With --front: the address to listen on.")] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="With --front: its port.")] = None,
+    api_key: Annotated[str | None, Option(metavar="KEY", help="With --front: a key of the routers.")] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="With --front: allow routers without keys.")] = False,
     config: options.RegistryOrDefault = None,
     only_print: Annotated[bool, Option("--print", help="Print the service file, and change nothing.")] = False,
 ) -> None:
-    """Start the router now and at each login, with the default registry if there is one."""
-    registry = options.registry_or_default(config)
+    """Start the router now and at each login, with the default registry if there is one. Or a front."""
+    if is_front != bool(urls) or (not is_front and (host or port or api_key or no_auth)):
+        raise typer.BadParameter("--front needs the routers' addresses, and a router takes its settings from --config")
     with failing_on(ConfigError, OSError, ClientError):
-        written, environ = _environment(registry, for_this_machine().variables_path)
-        # A broken registry would have the service fail over and over, where nobody is looking.
-        settings = load(Sources(registry, environ=environ)).settings
-        service = for_this_machine(registry, written)
+        # What is broken would have the service fail over and over, where nobody is looking.
+        service, written, url = _front(urls, host, port, api_key, no_auth) if urls else _router(config)
         if only_print:
             typer.echo(service.text.encode(), nl=False)
             return
-        url = url_of(settings.host, str(settings.port))
         _clear_the_way(service, url)
         _write(service)
         say(f"wrote {service.path}, with the variables {', '.join(written)}")
         _start(service)
-    say(f"The router is starting at {url}, and will at each login. Its log: {service.log}")
+    say(f"The {_noun(is_front)} is starting at {url}, and will at each login. Its log: {service.log}")
+
+
+def _router(config: Path | None) -> tuple[ServiceFile, dict[str, str], str]:
+    registry = options.registry_or_default(config)
+    written, environ = _environment(registry, for_this_machine(ROUTER).variables_path)
+    settings = load(Sources(registry, environ=environ)).settings
+    arguments = ["serve", "--config", str(registry)] if registry else ["serve"]
+    return for_this_machine(ROUTER, arguments, written), written, url_of(settings.host, str(settings.port))
+
+
+def _front(
+    urls: list[str], host: str | None, port: int | None, key: str | None, no_auth: bool
+) -> tuple[ServiceFile, dict[str, str], str]:
+    """The key goes into a variable, since other users can see arguments."""
+    from router.cli.front import DEFAULT_HOST, DEFAULT_PORT
+    from router.front.server import Options
+
+    host, port, key = host or DEFAULT_HOST, port or DEFAULT_PORT, key or os.environ.get(_KEY_VARIABLE)
+    Options(urls, host, port, key, no_auth).check()
+    written = {"PATH": os.environ.get("PATH", "")} | ({_KEY_VARIABLE: key} if key else {})
+    arguments = ["front", *urls, "--host", host, "--port", str(port), *["--no-auth"] * no_auth]
+    return for_this_machine(FRONT, arguments, written), written, url_of(host, str(port))
 
 
 @app.command()
-def uninstall() -> None:
+def uninstall(is_front: IsFront = False) -> None:
     """Stop the router, and no longer start it at login."""
-    service = _installed()
+    service = _installed(is_front)
     with failing_on(OSError):
         _stop(service)
         service.path.unlink()
@@ -91,18 +121,23 @@ def uninstall() -> None:
 
 
 @app.command()
-def status() -> None:
+def status(is_front: IsFront = False) -> None:
     """Say whether the service is installed and running."""
-    service = _installed()
+    service = _installed(is_front)
     with failing_on(OSError):
         is_running = _is_running(service)
-    say(f"{service.path} is installed, and the router is {'' if is_running else 'not '}running. Its log: {service.log}")
+    state = "running" if is_running else "not running"
+    say(f"{service.path} is installed, and the {_noun(is_front)} is {state}. Its log: {service.log}")
     if not is_running:
         raise typer.Exit(1)
 
 
-def _installed() -> ServiceFile:
-    service = for_this_machine()
+def _noun(is_front: bool) -> str:
+    return "front" if is_front else "router"
+
+
+def _installed(is_front: bool) -> ServiceFile:
+    service = for_this_machine(FRONT if is_front else ROUTER)
     if not service.path.exists():
         fail("The service is not installed. `mlx-swap service install` does that.")
     return service
@@ -163,18 +198,19 @@ def _is_taken(url: str) -> bool:
     return True
 
 
-def for_this_machine(registry: Path | None = None, variables: dict[str, str] | None = None) -> ServiceFile:
+def for_this_machine(name: str, arguments: Sequence[str] = (), variables: dict[str, str] | None = None) -> ServiceFile:
     # This interpreter is right for any install, and -P keeps the working directory off its path.
     command = [sys.executable, "-P", "-m", "router"]
-    return (launch_agent if sys.platform == "darwin" else systemd_unit)(command, registry, variables or {})
+    return (launch_agent if sys.platform == "darwin" else systemd_unit)(name, command, arguments, variables or {})
 
 
-def launch_agent(command: list[str], registry: Path | None, variables: dict[str, str]) -> ServiceFile:
-    path, log = Path.home() / f"Library/LaunchAgents/{LABEL}.plist", Path.home() / "Library/Logs/mlx-swap.log"
+def launch_agent(name: str, command: list[str], arguments: Sequence[str], variables: dict[str, str]) -> ServiceFile:
+    label = f"local.{name}"
+    path, log = Path.home() / f"Library/LaunchAgents/{label}.plist", Path.home() / f"Library/Logs/{name}.log"
     agent = {
-        "Label": LABEL,
+        "Label": label,
         # launchd would append to a StandardErrorPath for ever, whereas the router rotates its --log-file.
-        "ProgramArguments": [*command, *_serve(registry), "--log-file", str(log)],
+        "ProgramArguments": [*command, *arguments, "--log-file", str(log)],
         "EnvironmentVariables": variables,
         "RunAtLoad": True,
         "KeepAlive": {"SuccessfulExit": False},
@@ -186,15 +222,16 @@ def launch_agent(command: list[str], registry: Path | None, variables: dict[str,
     return ServiceFile(
         path,
         plistlib.dumps(agent).decode(),
-        start=[["launchctl", "enable", f"{domain}/{LABEL}"], ["launchctl", "bootstrap", domain, str(path)]],
-        stop=["launchctl", "bootout", f"{domain}/{LABEL}"],
-        status=["launchctl", "print", f"{domain}/{LABEL}"],
+        start=[["launchctl", "enable", f"{domain}/{label}"], ["launchctl", "bootstrap", domain, str(path)]],
+        stop=["launchctl", "bootout", f"{domain}/{label}"],
+        status=["launchctl", "print", f"{domain}/{label}"],
         log=str(log),
         variables_path=path,
     )
 
 
-def systemd_unit(command: list[str], registry: Path | None, variables: dict[str, str]) -> ServiceFile:
+def systemd_unit(name: str, command: list[str], arguments: Sequence[str], variables: dict[str, str]) -> ServiceFile:
+    unit, registry = f"{name}.service", arguments[-1] if "--config" in arguments else None
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     lines = [
         "# Written by `mlx-swap service install`.",
@@ -203,11 +240,11 @@ def systemd_unit(command: list[str], registry: Path | None, variables: dict[str,
         "",
         "[Service]",
         "Type=exec",
-        f"ExecStart={_command_line([*command, *_serve(registry)])}",
+        f"ExecStart={_command_line([*command, *arguments])}",
         # The check makes `systemctl reload` fail on a broken file, which the signal alone would not.
-        *([f"ExecReload={_command_line([*command, 'check', str(registry)])}"] if registry else []),
+        *([f"ExecReload={_command_line([*command, 'check', registry])}"] if registry else []),
         "ExecReload=/bin/kill -HUP $MAINPID",
-        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
+        *(f"Environment={_quoted(f'{key}={value}')}" for key, value in variables.items()),
         "# HF_TOKEN, and the variables that the registry names. The file is optional.",
         "EnvironmentFile=-%E/mlx-swap/environment",
         "Restart=on-failure",
@@ -224,18 +261,14 @@ def systemd_unit(command: list[str], registry: Path | None, variables: dict[str,
     ]
     systemctl = ["systemctl", "--user"]
     return ServiceFile(
-        folder / "systemd/user" / UNIT,
+        folder / "systemd/user" / unit,
         "\n".join(lines) + "\n",
-        start=[[*systemctl, "daemon-reload"], [*systemctl, "enable", "--now", UNIT]],
-        stop=[*systemctl, "disable", "--now", UNIT],
-        status=[*systemctl, "is-active", UNIT],
-        log="journalctl --user -u mlx-swap",
+        start=[[*systemctl, "daemon-reload"], [*systemctl, "enable", "--now", unit]],
+        stop=[*systemctl, "disable", "--now", unit],
+        status=[*systemctl, "is-active", unit],
+        log=f"journalctl --user -u {name}",
         variables_path=folder / "mlx-swap/environment",
     )
-
-
-def _serve(registry: Path | None) -> list[str]:
-    return ["serve", "--config", str(registry)] if registry else ["serve"]
 
 
 def _quoted(word: str) -> str:

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 from router.config.document import Problem
 from router.config.hub_names import HubName
 from router.config.resolved import LATEST, is_name, matches
-from router.config.schema import PRIORITIES, Entry, KeyItem, Settings
+from router.config.schema import NO_HEALTH_CHECK, PRIORITIES, Entry, KeyItem, Settings
 from router.config.variables import PORT
 from router.errors import did_you_mean
 
 _BUILTIN_ONLY = ("revision", "options", "trust_remote_code", "wire_memory")
-_NEEDS_PROCESS = ("pinned", "preload", "memory", "memory_limit", "env", "health_path")
+_NEEDS_PROCESS = ("pinned", "preload", "memory", "memory_limit", "env")
 _UNUSED_KEYS = {
     "model": ("health_path", "upstream_model", "api_key", "apis"),
     "command": _BUILTIN_ONLY,
@@ -83,7 +83,7 @@ def _check_entry(entry: Entry) -> Iterator[tuple[str, str]]:
             yield "command", f"there is no shell to read {min(shell)!r}. Use `sh -c '...'` or a script"
     if entry.url and not _is_server_address(entry.url):
         yield "url", "expected an address like http://studio.local:8000, with no query, and any key in api_key"
-    if not entry.health_path.startswith("/"):
+    if not (entry.health_path.startswith("/") or (entry.url and entry.health_path == NO_HEALTH_CHECK)):
         yield "health_path", "a path starts with /"
     if entry.memory and entry.memory > entry.memory_limit:
         yield "memory_limit", "this is below the model's own `memory`"

@@ -160,6 +160,9 @@ Aliases = Annotated[
 Environment = Annotated[dict[str, str], WithJsonSchema({"type": "object"})]
 
 
+NO_HEALTH_CHECK = "off"
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
@@ -258,7 +261,7 @@ class Entry(Tuning):
     options: TypedFields = {}
     """Settings for the built-in worker's backend."""
     health_path: str = "/health"
-    """The route that answers 200 once a `command` is ready."""
+    """The route that answers 200 once a `command` is ready, and that a `url` is checked on, unless it is off."""
     upstream_model: str | None = None
     """The model name to send to a `command` or `url` server, in place of the client's."""
     api_key: str | None = Field(default=None, repr=False)

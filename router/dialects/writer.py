@@ -1,7 +1,7 @@
 """What each dialect's answer has in common."""
 
+import secrets
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from router.dialects.chat_stream import Piece
 from router.dialects.documents import Json, dump
 from router.errors import ApiError
+from router.front.protocol import TAG
 
 
 @dataclass(frozen=True)
 class Stamp:
     """Everything in an answer that doesn't follow from the request and the worker's stream."""
 
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    id: str = field(default_factory=lambda: TAG + secrets.token_hex(12))
     created_at: float = field(default_factory=time.time)
     clock_ns: Callable[[], int] = time.monotonic_ns
 

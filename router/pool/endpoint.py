@@ -55,14 +55,16 @@ async def _refuse_redirect(request: aiohttp.ClientRequest, send: aiohttp.ClientH
     return response
 
 
-def _session(connector: aiohttp.BaseConnector, *, for_socket: bool = False) -> aiohttp.ClientSession:
+def _session(
+    connector: aiohttp.BaseConnector, connect_seconds: float, *, for_socket: bool = False
+) -> aiohttp.ClientSession:
     is_foreign = isinstance(connector, aiohttp.TCPConnector)
     return aiohttp.ClientSession(
         connector=connector,
         connector_owner=not for_socket,
         response_class=_ForeignResponse if is_foreign and not for_socket else aiohttp.ClientResponse,
         middlewares=(_send_once, _refuse_redirect) if for_socket else (),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=connect_seconds),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         auto_decompress=False,
@@ -77,9 +79,11 @@ def _url(text: str) -> URL:
 
 
 class Endpoint:
-    def __init__(self, base_url: str, connector: aiohttp.BaseConnector) -> None:
-        self._base_url, self._connector = base_url, connector
-        self.session = _session(connector)
+    def __init__(
+        self, base_url: str, connector: aiohttp.BaseConnector, connect_seconds: float = CONNECT_SECONDS
+    ) -> None:
+        self._base_url, self._connector, self._connect_seconds = base_url, connector, connect_seconds
+        self.session = _session(connector, connect_seconds)
 
     @classmethod
     def unix(cls, path: str) -> "Endpoint":
@@ -88,11 +92,13 @@ class Endpoint:
         )
 
     @classmethod
-    def tcp(cls, base_url: str) -> "Endpoint":
+    def tcp(cls, base_url: str, connect_seconds: float = CONNECT_SECONDS) -> "Endpoint":
         # People give a base URL as OpenAI's clients want it, ending in /v1, and every path brings its own.
         url = URL(base_url)
         base_url = str(url.origin()) + url.raw_path.rstrip("/").removesuffix("/v1")
-        return cls(base_url, aiohttp.TCPConnector(limit=0, keepalive_timeout=FOREIGN_KEEPALIVE_SECONDS))
+        return cls(
+            base_url, aiohttp.TCPConnector(limit=0, keepalive_timeout=FOREIGN_KEEPALIVE_SECONDS), connect_seconds
+        )
 
     def url(self, raw_path: str) -> URL:
         return _url(self._base_url + raw_path)
@@ -112,7 +118,7 @@ class Endpoint:
         self, raw_path: str, headers: Mapping[str, str], protocols: Sequence[str], max_msg_size: int
     ) -> aiohttp.ClientWebSocketResponse:
         # `ws_connect` takes no middleware of its own, and the session's would slow every other request.
-        async with _session(self._connector, for_socket=True) as session:
+        async with _session(self._connector, self._connect_seconds, for_socket=True) as session:
             url = self.url(raw_path)
             try:
                 return await session.ws_connect(url, headers=headers, protocols=protocols, max_msg_size=max_msg_size)

@@ -17,10 +17,10 @@ from router.memory.learned import Learned
 from router.models.downloads import Downloads
 from router.models.registry import Registry
 from router.pool.adapters import AdapterFiles
-from router.pool.endpoint import Endpoint
 from router.pool.files import ModelFiles
 from router.pool.fleet import Fleet
 from router.pool.lease import Lease
+from router.pool.remotes import Remotes
 from router.pool.stalls import Stalls
 from router.pool.store import StoreFolders
 from router.pool.turned_away import TurnedAway
@@ -52,12 +52,12 @@ class Pool:
         )
         self.fleet = Fleet(context, self.registry, learned, journal)
         downloads = Downloads(self.launcher, self.clock)
-        self.view = View(self._scheduler, self.registry, self.fleet, downloads, self.leases, self.clock)
+        self._remotes = Remotes(self.clock, journal, self._announce_change)
+        self.view = View(self._scheduler, self.registry, self.fleet, downloads, self._remotes, self.leases, self.clock)
         self._files = ModelFiles(context, self.registry, journal, downloads, self.view, self._forget_if_made_up)
         self.adapters = AdapterFiles(self.registry, downloads, self.download)
         self._events: deque[events.Event] = deque()
         self._last_ticket = 0
-        self._remotes: dict[str, Endpoint] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._carry_out: dict[type, Callable[[Any], None]] = {
             commands.Grant: self._grant,
@@ -115,6 +115,7 @@ class Pool:
     async def apply(self, config: Config) -> None:
         await self.registry.apply(config)
         self.store.configure(config)
+        self._remotes.follow(config.models.values())
         self._files.cancel_fetches(only_outdated=True)
         for name in self.fleet.outputs.keys() - self.registry.models.keys():
             del self.fleet.outputs[name]
@@ -181,8 +182,7 @@ class Pool:
     async def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        for remote in self._remotes.values():
-            await remote.close()
+        await self._remotes.close()
         await self.store.settled()
         await self.launcher.close()
         self.store.close()
@@ -194,9 +194,9 @@ class Pool:
         if self.is_shutting_down and not lease.waited_seconds:
             self.turned_away.count(name if lease.model.listed else "other models", "new", refusals.SHUTTING_DOWN.code)
         self._admit(lease.model, is_new=not lease.waited_seconds)
-        if url := lease.model.entry.url:
+        if lease.model.entry.url:
             self.leases[lease.ticket] = lease
-            lease.grant(self._remotes.get(url) or self._remotes.setdefault(url, Endpoint.tcp(url)), None)
+            self._remotes.admit(lease)
             return
         if lease.route:
             self.registry.check_route(name, lease.route, lambda: self._may_change_kind(name))
@@ -205,6 +205,8 @@ class Pool:
         self.dispatch(events.Arrived(lease.ticket, name, lease.label, *details))
 
     def release(self, lease: Lease) -> None:
+        if lease.model.entry.url:
+            self._remotes.release(lease)
         if self.leases.pop(lease.ticket, None):
             self.stalls.leaving(lease, lambda: self.view.leases_of(lease.model.name), self.clock.now())
             self.dispatch(events.Left(lease.ticket))

@@ -3,16 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from router.clock import Clock
 from router.config import Model
+from router.front.protocol import Copy, Offer
 from router.models import adapters
 from router.models.downloads import Downloads
 from router.models.registry import Registry
 from router.pool.builtin import BuiltinWorker
 from router.pool.fleet import Fleet
 from router.pool.lease import Lease
+from router.pool.remotes import Remotes
 from router.scheduler import Scheduler, refusals
 from router.scheduler.commands import Refusal
 from router.scheduler.records import Intent
@@ -32,12 +35,13 @@ class View:
         registry: Registry,
         fleet: Fleet,
         downloads: Downloads,
+        remotes: Remotes,
         leases: Mapping[int, Lease],
         clock: Clock,
     ) -> None:
         self._table, self._pressure = scheduler.table, scheduler.pressure
         self._registry, self._fleet, self._downloads = registry, fleet, downloads
-        self._leases, self._clock = leases, clock
+        self._remotes, self._leases, self._clock = remotes, leases, clock
 
     @property
     def is_shutting_down(self) -> bool:
@@ -48,13 +52,16 @@ class View:
         return self._table.limits.budget_bytes
 
     def state_of(self, name: str) -> State:
-        """A `url` model is always ready, as far as the router knows."""
-        record = self._table.models.get(name)
-        return record.state if record else State.READY if name in self._registry.models else State.UNLOADED
+        """A `url` model is ready, or has failed its health check."""
+        if record := self._table.models.get(name):
+            return record.state
+        if (model := self._registry.models.get(name)) is None:
+            return State.UNLOADED
+        return State.FAILED if self._remotes.problem(model) else State.READY
 
     def kind_of(self, model: Model) -> str | None:
         files = self._registry.located.get(model.name)
-        return (files.kind if files else None) or model.entry.kind
+        return (files.kind if files else None) or model.entry.kind or self._remotes.kind(model)
 
     def worker_of(self, name: str) -> int | None:
         record = self._table.models.get(name)
@@ -131,6 +138,47 @@ class View:
         model = self._registry.models.get(name) or self._leaving().get(name)
         return self._describe(model, self._in_flight()[name]) if model else None
 
+    def copies(self) -> tuple[Copy, ...]:
+        """For a front: the models that have room or wait for it, and the `url` models that answer."""
+        in_flight = self._in_flight()
+        return tuple(
+            self._copy(model, in_flight[name])
+            for name, model in self._every().items()
+            if (not self.is_unused(name) if name in self._table.models else self.state_of(name) is State.READY)
+        )
+
+    def offer(self, name: str, model: Model) -> Offer:
+        """For a front: how this machine would serve a model, which may be one that nobody has named yet."""
+        copy, record = self._copy(model, self._in_flight()[model.name]), self._table.models.get(model.name)
+        if record is None:
+            return Offer(name, copy, has_files=copy.is_remote, is_failing=copy.state == State.FAILED)
+        too_large = self.why_too_large(model.name)
+        is_failing = record.worker is None and record.backoff.until > self._clock.now()
+        return Offer(name, copy, record.profile.fetched, is_failing, too_large.message if too_large else None)
+
+    def _copy(self, model: Model, in_flight: int) -> Copy:
+        entry, record = model.entry, self._table.models.get(model.name)
+        copy = Copy(
+            model.name,
+            tuple(entry.aliases),
+            self.state_of(model.name),
+            in_flight=in_flight,
+            is_pinned=entry.pinned,
+            is_remote=entry.url is not None,
+            keeps_responses=not model.builtin and "responses" in entry.apis,
+        )
+        if record is None:
+            return copy
+        profile, worker = record.profile, record.worker
+        return replace(
+            copy,
+            size_bytes=int(worker.charge.firm_bytes if worker else profile.expected_bytes or 0),
+            load_seconds=profile.load_seconds,
+            queued=len(record.queue),
+            max_concurrency=int(profile.max_concurrency) if math.isfinite(profile.max_concurrency) else None,
+            idle_seconds=max(0.0, self._clock.now() - worker.work.last_used_at) if worker and not in_flight else 0.0,
+        )
+
     def _every(self) -> dict[str, Model]:
         listed = self._registry.models
         return listed | {name: model for name, model in self._leaving().items() if name not in listed}
@@ -183,7 +231,7 @@ class View:
             "idle_seconds": idle,
             "expires_in_seconds": expires_in,
             "leaving_because": f"{cause.reason} {cause.detail}".strip() if cause else None,
-            "error": too_large.message if too_large else record.error if record else None,
+            "error": too_large.message if too_large else record.error if record else self._remotes.problem(model),
             "retry_in_seconds": round(retry_in, 3) if retry_in > 0 else None,
             "download": {"done_bytes": download.done_bytes, "total_bytes": download.total_bytes} if download else None,
         }

@@ -25,7 +25,7 @@ def small_requests(port, count, connections=8):
             writer.write(request)
             head = await reader.readuntil(b"\r\n\r\n")
             assert head.startswith(b"HTTP/1.1 200"), head
-            await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
+            await reader.readexactly(int(re.search(rb"(?i)Content-Length: (\d+)", head)[1]))
         writer.close()
 
     async def run():

@@ -16,6 +16,7 @@ from tests.bench import (
     checkout_speed,
     conversation_speed,
     dialect_speed,
+    front_speed,
     inference_speed,
     priority_speed,
     proxy_speed,
@@ -47,6 +48,8 @@ BENCHMARKS = {
         reload_speed.tight_reloads,
         proxy_speed.large_registry,
         proxy_speed.idle,
+        front_speed.front_delay,
+        front_speed.front_replicas,
     )
 }
 # The sizes for `--smallest`, by the name of the parameter that takes each.

@@ -46,8 +46,11 @@ def conversations(router, *command):
 
 def check(turns):
     assert [(sorted(turn["cities"]), turn["text"]) for turn in turns] == [(["Paris", "Rome"], HELLO)] * 2
-    # A cue is one token, and so is each letter. The second prompt adds two results, the answer and the new question.
-    assert turns[1]["prompt_tokens"] == turns[0]["prompt_tokens"] + 2 + len(HELLO) + 1
+    # A cue is one token, and so is each letter. The second prompt adds the calls, as text since the template shows
+    # none, their two results, the answer and the new question.
+    calls = [json.dumps({"name": "weather", "arguments": {"city": city}}) for city in ("Paris", "Rome")]
+    written = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+    assert turns[1]["prompt_tokens"] == turns[0]["prompt_tokens"] + len(written) + 2 + len(HELLO) + 1
 
 
 def test_the_vercel_ai_sdk_completes_two_turns_with_a_tool(served, program, tmp_path):

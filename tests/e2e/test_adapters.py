@@ -83,7 +83,7 @@ def test_aliases_come_change_and_go_in_one_worker_and_a_client_chooses_only_amon
 
     def configure(**aliases):
         entry = {"model": str(model), "aliases": {name: {"adapter": folder.name} for name, folder in aliases.items()}}
-        keys = {"admin_keys": ["admin"], "api_keys": [{"key": "limited", "models": ["one"]}]}
+        keys = {"admin_keys": ["admin"], "api_keys": [{"key": "limited", "models": ["one" if aliases else "base"]}]}
         router.write(**keys, models={"base": entry})
         if router.process:
             count = router.log.count("reloaded")

@@ -16,6 +16,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="MlxSwapDown", instance="gone"}', value: 1}
 
+  - name: only a machine that a front goes on missing alerts
+    interval: 1m
+    input_series:
+      - {series: 'mlx_swap_front_machine_up{instance="front", machine="gone"}', values: 1 0 0 0 0}
+      - {series: 'mlx_swap_front_machine_up{instance="front", machine="restarted"}', values: 1 1 1 0 0}
+    promql_expr_test:
+      - expr: count by (alertname, machine) (ALERTS{alertstate="firing"})
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{alertname="MlxSwapMachineDown", machine="gone"}', value: 1}
+
   - name: costly evictions for room are thrashing, but cheap or idle ones are not
     interval: 1m
     input_series:

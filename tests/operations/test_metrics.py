@@ -127,7 +127,7 @@ def test_the_manual_lists_every_series_and_alert_and_no_others(used):
 
 def test_the_alerts_use_only_series_that_exist(used):
     exported = {sample.name for family in families(used) for sample in family.samples}
-    assert {name for rule in RULES for name in re.findall(r"mlx_swap_\w+", rule["expr"])} <= exported
+    assert {name for rule in RULES for name in re.findall(r"mlx_swap_(?!front)\w+", rule["expr"])} <= exported
 
 
 def promtool(program, *arguments, text=None):

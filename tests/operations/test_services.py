@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from router import logs
-from router.cli.service import for_this_machine, launch_agent, systemd_unit
+from router.cli.service import FRONT, ROUTER, for_this_machine, launch_agent, systemd_unit
 from router.config.schema import Settings
 from tests.operations.shipped import serving
 from tests.support.hub import write_files
@@ -64,7 +64,7 @@ def registry(home):
 
 def read_unit(registry):
     values = defaultdict(list)
-    for line in systemd_unit(COMMAND, registry, VARIABLES).text.splitlines():
+    for line in systemd_unit(ROUTER, COMMAND, ["serve", "--config", str(registry)], VARIABLES).text.splitlines():
         if "=" in line and not line.startswith("#"):
             key, value = line.split("=", 1)
             values[key].append(value.replace("%%", "%").replace("$$", "$"))
@@ -77,7 +77,7 @@ def run_service(command, home):
 
 
 def test_the_launch_agent_finishes_a_stream_after_sigterm_and_keeps_a_log_of_its_own(home, registry):
-    agent = launch_agent(COMMAND, registry, VARIABLES)
+    agent = launch_agent(ROUTER, COMMAND, ["serve", "--config", str(registry)], VARIABLES)
     plist = plistlib.loads(agent.text.encode())
     assert (plist["Label"], plist["ProcessType"]) == (agent.path.stem, "Interactive")
     assert Settings().shutdown_timeout < plist["ExitTimeOut"] <= 60
@@ -108,7 +108,7 @@ def test_a_log_file_stays_within_its_limit(tmp_path, monkeypatch):
 
 def test_systemd_accepts_the_unit_and_leaves_the_workers_to_the_router(program, home, registry):
     path = home / "mlx-swap.service"
-    path.write_text(systemd_unit(COMMAND, registry, VARIABLES).text)
+    path.write_text(systemd_unit(ROUTER, COMMAND, ["serve", "--config", str(registry)], VARIABLES).text)
     result = subprocess.run([program("systemd-analyze"), "verify", path], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "mlx-swap" not in result.stderr  # an unknown key or value is only a warning
@@ -150,7 +150,7 @@ def service(home):
 
 
 def test_it_is_installed_replaced_and_removed_through_its_manager(home, registry, service):
-    path = for_this_machine().path
+    path = for_this_machine(ROUTER).path
     printed = service("install", "--config", registry.name, "--print")[1]
     assert sys.executable in printed and f"{home}/my " in printed
     assert not path.exists() and not (home / "calls").exists()
@@ -167,6 +167,18 @@ def test_it_is_installed_replaced_and_removed_through_its_manager(home, registry
     assert (home / "up").exists()
     assert service("uninstall")[0] == 0
     assert not path.exists() and not (home / "up").exists()
+
+
+def test_a_front_is_a_service_of_its_own_and_its_key_is_no_argument(home, service, program):
+    program("haproxy")
+    install = ["install", "--front", "http://one.local:8000", "two.local", "--port", str(free_port())]
+    assert service(*install, "--host", "0.0.0.0")[1].startswith("anyone who can reach 0.0.0.0")
+    assert service(*install, "--api-key", "secret")[0] == 0 and not for_this_machine(ROUTER).path.exists()
+    lines = for_this_machine(FRONT).path.read_text().splitlines()
+    assert any("two.local" in line for line in lines)
+    assert ["two.local" in line for line in lines if "secret" in line] == [False]
+    assert "the front is running" in service("status", "--front")[1]
+    assert service("uninstall", "--front")[0] == 0 and not for_this_machine(FRONT).path.exists()
 
 
 @pytest.mark.parametrize("platform", ["darwin", "linux"])

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -62,6 +63,8 @@ def clean_environment():
 class Router:
     """Its registry, log, state and stand-ins' events all live in `folder`."""
 
+    host = "127.0.0.1"
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -79,21 +82,24 @@ class Router:
         text = yaml.safe_dump({"memory_pressure_threshold": "off", **registry}, sort_keys=False)
         self.registry_path.write_text(text)
 
+    def command(self, program):
+        config = ["--config", str(self.registry_path)] if self.registry_path.exists() else []
+        return [program, "serve", "--port", "0", *config]
+
     def start(self, *flags, env=None, key=None, program=MLX_SWAP, cwd=None, own_session=False, **registry):
         """With no registry keys, and no file written before, it runs without a registry."""
         if registry:
             self.write(**registry)
-        config = ["--config", str(self.registry_path)] if self.registry_path.exists() else []
         self.env = {**clean_environment(), "MLX_SWAP_STATE_DIR": str(self.folder / "state"), **(env or {})}
         with self.log_path.open("w") as log:
-            command = [program, "serve", "--port", "0", *config, *map(str, flags)]
+            command = [*self.command(program), *map(str, flags)]
             self.process = subprocess.Popen(
                 command, env=self.env, cwd=cwd or self.folder, stdout=log, stderr=log, start_new_session=own_session
             )
         found = wait_for(lambda: re.search(r"listening on \S+:(\d+)", self.log) or self.process.poll() is not None)
         assert found is not True, self.log
         self.port = int(found[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{self.host}:{self.port}"
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None)
         self.client = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False, limits=limits)
@@ -166,6 +172,39 @@ class Router:
             root = psutil.Process(self.process.pid)
             return [root, *root.children(recursive=True)]
         return []
+
+
+class Front(Router):
+    """A real `mlx-swap front` process. `start` takes the routers' addresses and its flags."""
+
+    def command(self, program):
+        return [program, "front", "--port", "0"]
+
+    def haproxy(self):
+        return next(each for each in self.tree() if each.name() == "haproxy")
+
+    def machines(self):
+        return {machine["name"]: machine["state"] for machine in self.status()["machines"]}
+
+    def sent_by_haproxy(self):
+        return self.metric("front_requests_total", through="haproxy")
+
+
+@contextlib.contextmanager
+def cluster(folder, *registries, key=None):
+    """A front before a router for each registry, which is a function of that router. `front.routers` has those."""
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as stack:
+        routers = [Router(folder / str(index)) for index in range(len(registries))]
+        stack.callback(lambda: list(threads.map(Router.stop, routers)))
+
+        def start(router, registry):
+            router.start(key=key, **{"spare_workers": 0, "prefetch": "off"} | registry(router))
+            router.name = router.url.removeprefix("http://")
+
+        list(threads.map(start, routers, registries))
+        front = stack.enter_context(Front(folder / "front"))
+        front.routers = routers
+        yield front.start(*(router.url for router in routers), *(["--api-key", key] if key else []), key=key)
 
 
 def rss_bytes(processes):

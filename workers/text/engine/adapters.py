@@ -175,7 +175,7 @@ def _mix_of(jobs: Sequence[Job]) -> Mix:
 
 def _linear_layers(model: Any) -> dict[str, _Place]:
     places = {}
-    for path, layer in model.named_modules():
+    for path, layer in model.named_modules() if isinstance(model, nn.Module) else ():  # DiffusionGemma's is a view
         if isinstance(layer, nn.Linear | nn.QuantizedLinear):
             *steps, key = (int(step) if step.isdecimal() else step for step in path.split("."))
             parent = model
