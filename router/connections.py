@@ -11,6 +11,7 @@ from typing import Any
 
 from aiohttp import StreamReader, web
 
+from router.calls.records import ID_HEADER, Record, Records, request_id
 from router.errors import ApiError
 from router.processes import descriptors
 
@@ -51,9 +52,9 @@ class _Connection(web.RequestHandler):
 
 
 class HttpServer(web.Server):
-    def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+    def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], records: Records) -> None:
         super().__init__(self._handle, handler_cancellation=True)
-        self._handler = handler
+        self._handler, self._records = handler, records
         self._open: dict[web.RequestHandler, asyncio.Transport] = {}
         self._surplus: set[web.RequestHandler] = set()  # let in only to be told why they are refused
         # Each holds a time by connection, the earliest first.
@@ -91,7 +92,10 @@ class HttpServer(web.Server):
         connection = request.protocol
         if connection in self._surplus or connection not in self._open:
             error = ApiError(503, "too_many_connections", f"The router takes {most_connections()} connections at most.")
-            refusal = web.json_response(error.body(), status=error.status, headers=error.headers())
+            error.request_id = request_id(request.headers.get(ID_HEADER, ""))
+            self._records.add(Record(error.request_id, request.path, error.status, error.code), "", is_listed=False)
+            headers = error.headers() | {ID_HEADER: error.request_id}
+            refusal = web.json_response(error.body(), status=error.status, headers=headers)
             refusal.force_close()
             return refusal
         self.unused.pop(connection, None)

@@ -22,13 +22,18 @@ class ApiError(Exception):
         self.message = message
         self.retry_after_seconds = retry_after_seconds
         self.server_timing: str | None = None
+        self.request_id: str | None = None
         self.was_sent = False  # whether a worker may have begun the request
 
     def body(self) -> dict[str, Any]:
         fallback = "server_error" if self.status >= 500 else "invalid_request_error"
         # A client's lone surrogate, quoted back in a message, would not encode.
         message = self.message.encode(errors="replace").decode()
-        return {"error": {"message": message, "type": _TYPES.get(self.status, fallback), "code": self.code}}
+        error = {"message": message, "type": _TYPES.get(self.status, fallback), "code": self.code}
+        return {"error": error | self.named_request()}
+
+    def named_request(self) -> dict[str, str]:
+        return {"request_id": self.request_id} if self.request_id else {}
 
     def headers(self) -> dict[str, str]:
         headers = {"Server-Timing": self.server_timing} if self.server_timing else {}

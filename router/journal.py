@@ -49,15 +49,26 @@ class Happening:
     time: float = field(default_factory=time.time)
 
 
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    generation_seconds: float = 0.0
+    audio_seconds: float = 0.0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+
 @dataclass(frozen=True)
-class TokensUsed:
-    """One request to a built-in worker has ended."""
+class Used:
+    """What a request to a model has used. A built-in worker tells it even after the client has left."""
 
     model: str
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    generation_seconds: float
+    key_id: str
+    call: int
+    usage: Usage
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ class GuessSettled:
     used: bool
 
 
-Report = TokensUsed | StoreUsed | GuessSettled
+Report = Used | StoreUsed | GuessSettled
 
 
 class Journal:
@@ -85,7 +96,7 @@ class Journal:
     def record(self, happening: Happening) -> None:
         self.recent.append(happening)
         level = logging.WARNING if happening.type in _WARNINGS else logging.INFO
-        log.log(level, "%s", happening.message, extra={"happening": happening})
+        log.log(level, "%s", happening.message, extra={"fields": happening})
         for listener in self.listeners:
             with tasks.logging_errors("telling of a happening"):
                 listener(happening)

@@ -7,6 +7,7 @@ import logging
 import logging.handlers
 import os
 import queue
+import re
 import select
 import threading
 from collections.abc import Callable
@@ -16,19 +17,22 @@ from pathlib import Path
 LINES_BUFFERED = 5000
 FILE_BYTES = 10 * 10**6
 OLDER_FILES = 2
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _TextFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         source = f"[{record.__dict__['model']}] " if "model" in record.__dict__ else ""
         time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
-        return f"{time} {record.levelname:<7} {source}{super().format(record)}"
+        # Only a record's first line starts at the margin, so no text in one can pass for another.
+        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], super().format(record)).replace("\n", "\n    ")
+        return f"{time} {record.levelname:<7} {source}{text}"
 
 
 class _JsonFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        happening = record.__dict__.get("happening")
-        fields = dataclasses.asdict(happening) if happening else {"model": record.__dict__.get("model")}
+        told = record.__dict__.get("fields")
+        fields = dataclasses.asdict(told) if told else {"model": record.__dict__.get("model")}
         fields |= {
             "time": datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -101,5 +105,6 @@ def configure(level: str, as_json: bool, file: Path | None = None) -> None:
     handler.setFormatter(_JsonFormat() if as_json else _TextFormat())
     handler.addFilter(_NoWireBytes())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # every call makes a record
     logging.captureWarnings(True)  # or they would land among JSON lines as plain text
     logging.getLogger("router").setLevel(level.upper())

@@ -67,7 +67,7 @@ async def _serve(sources: Sources) -> None:
         service = Service(pool, reloader, Metrics(pool, reloader))
         loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reloader.try_reload()))
         await stack.enter_async_context(running(pool))
-        server = HttpServer(partial(app.handle, service))
+        server = HttpServer(partial(app.handle, service), service.calls.records)
         for chore in (reloader.watch(), server.time_out_heads()):
             stack.callback(tasks.spawn(chore).cancel)
         runner = web.ServerRunner(server, shutdown_timeout=1)

@@ -26,7 +26,7 @@ def parse_size(text: str, machine_bytes: int) -> int:
         # A small bare number was surely meant in some unit, and there is no telling which.
         if not match[2] and number >= 10**6:
             return int(number)
-    raise ValueError(f"{text!r} is not a size. Write it like 512MB, 1.5GB, 8GiB or 50%")
+    raise ValueError("this is not a size. Write it like 512MB, 1.5GB, 8GiB or 50%")
 
 
 def parse_duration(text: str) -> float:
@@ -35,7 +35,7 @@ def parse_duration(text: str) -> float:
         return float(plain)
     if plain and not _DURATION_PART.sub("", plain):
         return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(plain))
-    raise ValueError(f"{text!r} is not a duration. Write seconds, or like 90s, 15m or 1h30m")
+    raise ValueError("this is not a duration. Write seconds, or like 90s, 15m or 1h30m")
 
 
 def format_size(size_bytes: float) -> str:

@@ -4,6 +4,7 @@ This is a handler for aiohttp's low-level server. An `Application` would invite 
 middleware had seen the key, and its routing and middleware cost a tenth of a small request.
 """
 
+import contextlib
 import logging
 import re
 
@@ -13,8 +14,10 @@ from yarl import URL
 from router.api import following, guards, models, operator, placement
 from router.api.client import forward
 from router.api.dialects.routes import DIALECT_ROUTES
-from router.api.service import Handler, Service
+from router.api.service import REQUEST_ID, Handler, Service
+from router.calls.caller import ANYONE
 from router.calls.reading import STORED_OBJECTS, UPSTREAM_PREFIX, check_size
+from router.calls.records import ID_HEADER, Record, request_id
 from router.dialects.errors import error_body
 from router.errors import CLIENT_LEFT, ApiError
 from router.front.protocol import OFFER_PATH, REPORT_PATH
@@ -31,6 +34,7 @@ _ROUTES: dict[str, dict[str, Handler]] = {
     operator.PAGE_PREFIX: {"GET": operator.page},
     "/api/status": {"GET": operator.get_status},
     "/api/events": {"GET": following.events},
+    "/api/requests": {"GET": following.requests},
     "/api/logs": {"GET": following.logs},
     REPORT_PATH: {"GET": placement.report},
     OFFER_PATH: {"GET": placement.offer},
@@ -60,6 +64,7 @@ def with_v1(request: web.BaseRequest) -> web.BaseRequest:
 
 async def handle(service: Service, request: web.BaseRequest) -> web.StreamResponse:
     config, request = service.pool.config, with_v1(request)
+    request[REQUEST_ID] = request_id(request.headers.get(ID_HEADER, ""))
     handler = _find(request.method, request.path)
     try:
         guards.check(request, config, is_open=_is_open(request, handler))
@@ -71,6 +76,8 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
     except ApiError as error:
         if error.code in ("unknown_route", "missing_model"):
             error.message += _base_url_advice(request.path)
+        if error.request_id is None:
+            _record_refusal(service, request, error)
         response = _answer(request, error)
         placement.decline(request, error, response)
         if "Expect" in request.headers:
@@ -80,13 +87,26 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
     except Exception:
         if request.writer.output_size:
             raise  # an answer has begun, so aiohttp breaks the connection
-        log.exception("%s %s failed", request.method, request.path)
+        log.exception("request %s, %s %r, failed", request[REQUEST_ID], request.method, request.path[:200])
         response = _answer(
             request, ApiError(500, "internal_error", "The router failed on this request. Its log has the cause.")
         )
-    if "Origin" in request.headers and not response.prepared:
-        response.headers.extend(guards.cors_headers(request, config))
+    if not response.prepared:
+        response.headers[ID_HEADER] = request[REQUEST_ID]
+        if "Origin" in request.headers:
+            response.headers.extend(guards.cors_headers(request, config))
     return response
+
+
+def _record_refusal(service: Service, request: web.BaseRequest, error: ApiError) -> None:
+    """For one that came before any call had begun. A front logs the end of its own questions."""
+    if request.path == OFFER_PATH:
+        return
+    caller = ANYONE
+    with contextlib.suppress(ApiError):
+        caller = guards.key_holder(request, service.pool.config)
+    record = Record(request[REQUEST_ID], request.path, error.status, error.code, caller.key_name or None)
+    service.calls.records.add(record, caller.key_id, is_listed=request.method == "POST")
 
 
 def _methods(path: str) -> dict[str, Handler]:
@@ -127,6 +147,7 @@ def _base_url_advice(path: str) -> str:
 
 
 def _answer(request: web.BaseRequest, error: ApiError) -> web.Response:
+    error.request_id = request[REQUEST_ID]
     return web.json_response(error_body(request.path, error), status=error.status, headers=error.headers())
 
 

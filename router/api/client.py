@@ -23,6 +23,7 @@ from router.calls.body import Body
 from router.calls.call import Call
 from router.calls.json_body import JsonBody, not_an_object
 from router.calls.reading import read_request, wants_socket
+from router.calls.records import ID_HEADER
 from router.calls.request import Request, headers_to_client
 from router.calls.sockets import SocketRelay
 from router.dialects.chat_stream import worker_error
@@ -98,7 +99,7 @@ class Client:
         """End an answer that has begun, in a way that no client takes for a whole one."""
         assert self._response is not None
         self.close()
-        self.call.status = error.status
+        self.call.fail(error)
         if self._stream and self._is_between_events:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(LAST_WRITE_SECONDS):
@@ -123,6 +124,7 @@ class Client:
             await self._check_late_head(answer)
         else:
             headers = headers_to_client(answer)
+            headers[ID_HEADER] = self.call.id
             headers.add("Server-Timing", answer.lease.server_timing())
             if _media_type(answer) == EVENTS:
                 headers["X-Accel-Buffering"] = "no"
@@ -162,6 +164,7 @@ class Client:
 
     async def _send_head(self, headers: CIMultiDict[str], status: int = 200, reason: str | None = None) -> None:
         headers.extend(guards.cors_headers(self.http, self.service.pool.config))
+        headers[ID_HEADER] = self.call.id
         self._response = web.StreamResponse(status=status, reason=reason, headers=headers)
         await self._response.prepare(self.http)
 
@@ -199,7 +202,7 @@ def naming(name_fields: Sequence[str]) -> Callable[[ClientHandler], Handler]:
 
     def decorate(answer: ClientHandler) -> Handler:
         async def handle(http: web.BaseRequest, service: Service) -> web.StreamResponse:
-            with service.calls.begin(http.path, guards.caller(http, service.pool.config)) as call:
+            with service.begin_call(http) as call:
                 client = Client(http, service, call, await read_request(http, call, name_fields))
                 try:
                     return await answer(client)
@@ -223,7 +226,7 @@ async def forward(http: web.BaseRequest, service: Service) -> web.StreamResponse
     """The routes that reach a model as they are, over HTTP or a WebSocket."""
     if not wants_socket(http):
         return await _relay(http, service)
-    with service.calls.begin(http.path, guards.caller(http, service.pool.config), is_socket=True) as call:
+    with service.begin_call(http, is_socket=True) as call:
         return await SocketRelay(http, call).run()
 
 

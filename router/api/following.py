@@ -1,4 +1,4 @@
-"""The two routes that stream until the client leaves: events, and a worker's output."""
+"""Following the router: its events, its recent requests, and a worker's output."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,12 @@ from aiohttp import web
 
 from router.api import guards
 from router.api.models import operated
-from router.api.service import Service
+from router.api.service import REQUEST_ID, Service
 from router.calls.caller import Caller
 from router.calls.json_body import encode_json
+from router.calls.records import ID_HEADER, KEPT_FOR_A_KEY
 from router.errors import ApiError
-from router.journal import Happening
+from router.journal import Happening, What
 from router.pool.pool import Pool
 from router.processes.output import Output
 
@@ -62,18 +63,38 @@ async def events(request: web.BaseRequest, service: Service) -> web.StreamRespon
     tail = _Tail(request, pool, request.query["logs"]) if "logs" in request.query else None
     await pool.registry.refresh()
     response = await _begin(request, pool, "text/event-stream")
-    last_id, last_status = 0, None
+    last_id, last_serial, last_status = 0, 0, None
     with contextlib.suppress(ConnectionError):
         async for caller in _polls(request, pool, tail):
             news = [each for each in pool.journal.recent if each.id > last_id]
             last_id = news[-1].id if news else last_id
             batch = [_event("happening", told) for each in news if (told := _as_told(each, pool, caller))]
+            if records := _records(service, caller, last_serial):
+                last_serial = records[-1]["serial"]
+                batch += [_event("request", record) for record in records]
             if tail and (lines := tail.read()):
                 batch.append(_event("log", {"model": request.query["logs"], "lines": lines}))
             if (status := await service.snapshots.event(caller, service.closing)) is not last_status:
                 batch.append(last_status := status)
             await _write_in_pieces(response, batch)
     return response
+
+
+async def requests(request: web.BaseRequest, service: Service) -> web.Response:
+    records = _records(service, guards.caller(request, service.pool.config), 0)
+    return web.json_response(body=encode_json({"requests": records}))
+
+
+def _records(service: Service, caller: Caller, after_serial: int) -> list[dict[str, Any]]:
+    """An admin sees those of every key, for the models that it sees."""
+    own_id, pool = caller.key_id, service.pool
+    seen = [
+        record
+        for key_id, record in service.calls.records.since(after_serial)
+        if key_id == own_id
+        or (caller.is_admin and (not caller.is_bounded or (record.model and _sees(pool, caller, record.model))))
+    ]
+    return [dataclasses.asdict(record) for record in seen[-KEPT_FOR_A_KEY:]]
 
 
 async def _write_in_pieces(response: web.StreamResponse, events: list[bytes]) -> None:
@@ -92,6 +113,8 @@ def _as_told(happening: Happening, pool: Pool, caller: Caller) -> dict[str, Any]
     """A happening of no single model, such as a reload, may name any of them."""
     if caller.is_bounded and not (happening.model and _sees(pool, caller, happening.model)):
         return None
+    if happening.type is What.RELOAD_FAILED and not caller.is_admin:
+        return dataclasses.asdict(happening) | {"message": "the registry was not reloaded"}
     return dataclasses.asdict(happening) | {"message": caller.censor(happening.message, pool.registry.names)}
 
 
@@ -101,7 +124,9 @@ def _sees(pool: Pool, caller: Caller, model: str) -> bool:
 
 async def _begin(request: web.BaseRequest, pool: Pool, content_type: str) -> web.StreamResponse:
     headers = {"Content-Type": f"{content_type}; charset=utf-8", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    response = web.StreamResponse(headers=headers | {"X-Content-Type-Options": "nosniff"})
+    response = web.StreamResponse(
+        headers=headers | {"X-Content-Type-Options": "nosniff", ID_HEADER: request[REQUEST_ID]}
+    )
     response.headers.extend(guards.cors_headers(request, pool.config))
     await response.prepare(request)
     return response
@@ -110,15 +135,17 @@ async def _begin(request: web.BaseRequest, pool: Pool, content_type: str) -> web
 async def _polls(request: web.BaseRequest, pool: Pool, tail: _Tail | None) -> AsyncIterator[Caller]:
     """Each reader polls at its own pace, so a slow one costs nothing but its own place.
 
-    A stream lasts through a shutdown, when there is most to see, but not past a reload that withdraws its key.
+    A stream lasts through a shutdown, when there is most to see, but not past a reload that changes what its key
+    may see: its reader must forget what it was told.
     """
+    first = guards.caller(request, pool.config)
     while request.method != "HEAD":
         try:
             guards.check(request, pool.config, is_open=False)
             caller = guards.caller(request, pool.config)
         except ApiError:
             return
-        if tail and not (caller.is_admin and _sees(pool, caller, tail.model)):
+        if caller != first or (tail and not (caller.is_admin and _sees(pool, caller, tail.model))):
             return
         is_last = pool.is_shutting_down and pool.is_empty
         yield caller

@@ -49,6 +49,11 @@ def caller(request: web.BaseRequest, config: Config) -> Caller:
     return Caller(key, key is None or key.admin or not config.settings.admin_keys, priority)
 
 
+def key_holder(request: web.BaseRequest, config: Config) -> Caller:
+    """Who it is, whatever else is wrong with the request."""
+    return Caller(_find_key(request, config.keys)) if config.keys else ANYONE
+
+
 def require_admin(request: web.BaseRequest, config: Config, *, of_all_models: bool = False) -> Caller:
     if not (who := caller(request, config)).is_admin:
         raise ApiError(403, "admin_only", "This needs one of the admin_keys.")

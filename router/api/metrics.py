@@ -4,16 +4,17 @@ import asyncio
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from router.calls.call import Call
-from router.calls.caller import Caller
+from router.calls.caller import Caller, key_digest
 from router.calls.reading import UPSTREAM_PREFIX
-from router.journal import GuessSettled, Happening, Report, StoreUsed, TokensUsed, What
+from router.config import Key
+from router.journal import GuessSettled, Happening, Report, StoreUsed, Used, What
 from router.pool.pool import Pool
 from router.pool.view import Status
 from router.reloading import Reloader
@@ -28,6 +29,7 @@ _ROUTES |= {"/v1/images/generations", "/v1/images/edits", "/v1/moderations"}
 _ROUTES |= {"/v1/responses", "/v1/responses/input_tokens", "/v1/messages", "/v1/messages/count_tokens"}
 # A model has some 40 series, all 0 until it is used. Past this many models, an unused one has only its state.
 MOST_UNUSED_MODELS = 200
+MOST_UNUSED_KEYS = 10
 SAMPLES_AT_ONCE = 500
 _EVICTION_REASONS = [reason for reason in Reason if reason not in (Reason.FAILURE, Reason.SHUTDOWN)]
 
@@ -65,6 +67,11 @@ def _histogram(
     return prometheus.Histogram(
         f"{PREFIX}{name}_seconds", text, ["model", *labels], buckets=BUCKET_SECONDS, registry=registry
     )
+
+
+@lru_cache(maxsize=1)
+def _key_names(keys: tuple[Key, ...]) -> dict[str, str]:
+    return {key_digest(key.key): key.name or "" for key in keys}
 
 
 def _route_label(route: str) -> str:
@@ -115,9 +122,12 @@ class Metrics:
         self._drain_time = _histogram(registry, "drain_duration", "From an evicted worker's drain to its SIGTERM.")
         self._stop_time = _histogram(registry, "eviction_duration", "From SIGTERM to the exit of the whole tree.")
         self._prefetches = _counter(registry, "prefetches", "Loads on a guess, by whether a request came.", ["result"])
-        self._prompt_tokens = _counter(registry, "prompt_tokens", "Tokens in prompts, cached ones included.")
-        self._cached_tokens = _counter(registry, "cached_tokens", "Tokens in prompts that were not read again.")
-        self._generated_tokens = _counter(registry, "generated_tokens", "Tokens in answers.")
+        self._prompt_tokens = _counter(registry, "prompt_tokens", "Tokens in prompts, cached ones included.", ["key"])
+        self._cached_tokens = _counter(
+            registry, "cached_tokens", "Tokens in prompts that were not read again.", ["key"]
+        )
+        self._generated_tokens = _counter(registry, "generated_tokens", "Tokens in answers.", ["key"])
+        self._audio = _counter(registry, "audio_seconds", "Audio that was heard or spoken.", ["key"])
         self._generation_time = _counter(registry, "generation_seconds", "Time that answers took to generate.")
         self._speed = prometheus.Gauge(
             f"{PREFIX}tokens_per_second", "How fast the latest answer was generated.", ["model"], registry=registry
@@ -154,13 +164,15 @@ class Metrics:
     def _count_report(self, report: Report) -> None:
         model = report.model
         match report:
-            case TokensUsed():
-                self._prompt_tokens.labels(model).inc(report.prompt_tokens)
-                self._cached_tokens.labels(model).inc(report.cached_tokens)
-                self._generated_tokens.labels(model).inc(report.generated_tokens)
-                self._generation_time.labels(model).inc(report.generation_seconds)
-                if report.generated_tokens > 1 and report.generation_seconds > 0:
-                    self._speed.labels(model).set(report.generated_tokens / report.generation_seconds)
+            case Used(usage=usage):
+                key = _key_names(self._pool.config.keys).get(report.key_id, "")
+                self._prompt_tokens.labels(model, key).inc(usage.prompt_tokens)
+                self._cached_tokens.labels(model, key).inc(usage.cached_tokens)
+                self._generated_tokens.labels(model, key).inc(usage.generated_tokens)
+                self._audio.labels(model, key).inc(usage.audio_seconds)
+                self._generation_time.labels(model).inc(usage.generation_seconds)
+                if usage.generated_tokens > 1 and usage.generation_seconds > 0:
+                    self._speed.labels(model).set(usage.generated_tokens / usage.generation_seconds)
             case StoreUsed():
                 self._store[report.event].labels(model).inc()
             case GuessSettled():
@@ -179,8 +191,12 @@ class Metrics:
         ):
             for value in values:
                 series.labels(model, value)
-        tokens = (self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._generation_time)
-        for series in (self._crashes, self._kills, *tokens, *self._store.values()):
+        keys = [key.name or "" for key in self._pool.config.keys if key.allows(model)][:MOST_UNUSED_KEYS] or [""]
+        for series, key in itertools.product(
+            (self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._audio), keys
+        ):
+            series.labels(model, key)
+        for series in (self._crashes, self._kills, self._generation_time, *self._store.values()):
             series.labels(model)
 
     async def scrape(self, caller: Caller) -> bytes:

@@ -104,8 +104,8 @@ def _not_managed(name: str) -> ApiError:
 
 async def load(request: web.BaseRequest, service: Service) -> web.Response:
     pool = service.pool
-    caller = guards.require_admin(request, pool.config)
-    call = service.calls.begin(request.path, caller)
+    guards.require_admin(request, pool.config)
+    call = service.begin_call(request)
     await call.find(name := _named(request, pool))
     if (model := call.target.model).entry.url:
         raise _not_managed(name)

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from router.api import guards
 from router.api.dialects.store import ResponseStore
 from router.api.metrics import Metrics
 from router.api.snapshots import Snapshots
-from router.calls.call import Calls
+from router.calls.call import Call, Calls
 from router.pool.pool import Pool
 from router.reloading import Reloader
+
+REQUEST_ID = web.RequestKey("request_id", str)
 
 
 @dataclass
@@ -28,6 +31,10 @@ class Service:
     def __post_init__(self) -> None:
         self.calls = Calls(self.pool, self.metrics.traffic.observe)
         self.snapshots = Snapshots(self.pool, self.reloader)
+
+    def begin_call(self, http: web.BaseRequest, *, is_socket: bool = False) -> Call:
+        caller = guards.caller(http, self.pool.config)
+        return self.calls.begin(http.path, caller, http[REQUEST_ID], is_socket=is_socket)
 
     @property
     def forwarding(self) -> int:

@@ -63,7 +63,7 @@ class Snapshots:
             "eviction": config.settings.eviction,
             "registry": {
                 "path": str(config.path) if config.path else None,
-                "error": "The file can't be used." if error and caller.is_bounded else error,
+                "error": "An admin can see why." if error and (caller.is_bounded or not caller.is_admin) else error,
                 "needs_restart": self._reloader.needs_restart,
             },
             "memory": view.memory(),
@@ -92,4 +92,5 @@ class Snapshots:
             if aliases or caller.sees(model["id"]):
                 censored = {key: caller.censor(model[key], names) for key in _MESSAGES if model[key]}
                 adapters = [alias for alias in model["adapters"] if alias in aliases]
-                yield model | censored | {"aliases": aliases, "adapters": adapters}
+                own = {"aliases": aliases, "adapters": adapters, "usable": caller.sees(model["id"])}
+                yield model | censored | own

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
 
 import aiohttp
 
 from router.calls.call import RECONNECT_PAUSES_SECONDS, Call
+from router.calls.usage import AnswerEnds
 from router.config.schema import NO_HEALTH_CHECK
 from router.errors import ApiError, without_output
+from router.journal import Used
 from router.pool.endpoint import BROKEN, NotConnected
 from router.pool.lease import Lease
 
@@ -23,7 +26,13 @@ class Answer:
         self._response, self.lease, self._call = response, lease, call
         self.status, self.reason, self.headers = response.status, response.reason, response.headers
         self._last_piece = b""
-        call.status = response.status
+        self._began_at = lease.now()
+        call.status, call.error_code = response.status, None
+        # A built-in worker tells its usage itself, but its stream may still end in an error.
+        is_told = lease.model.builtin and response.ok and response.content_length is not None
+        is_text = response.content_type.endswith(("json", "event-stream"))
+        encoding = response.headers.get("Content-Encoding", "").lower()
+        self._ends = AnswerEnds(encoding) if is_text and not is_told else None
         # A server may send its head at once and then think for long, so only a head with a length counts as progress.
         if response.content_length is not None:
             lease.progress()
@@ -64,6 +73,8 @@ class Answer:
             raise await worker_failed(self._call, lease, error) from error
         lease.progress()
         lease.writing = True
+        if self._ends:
+            self._ends.add(piece)
         self._last_piece = piece or self._last_piece
         self._call.first_byte_at = self._call.first_byte_at or lease.progress_at
         return piece
@@ -71,6 +82,16 @@ class Answer:
     def close(self) -> None:
         if not self._response.closed:  # at the answer's end, its connection was kept for the next request
             self._response.close()
+        if not self._ends:
+            return
+        call, model, (usage, code) = self._call, self.lease.model, self._ends.read()
+        call.error_code = code if self.status >= 400 or not usage else None
+        if usage and not model.builtin:
+            if usage.generated_tokens and not usage.generation_seconds:
+                # A whole answer's head comes only at its end.
+                began_at = self._began_at if self.length is None else self.lease.granted_at or self._began_at
+                usage = dataclasses.replace(usage, generation_seconds=self.lease.now() - began_at)
+            call.pool.report(Used(model.name, call.caller.key_id, call.serial, usage))
 
     async def _is_whole(self) -> bool:
         """Where an answer's only end is the close, a server's death looks just like it."""

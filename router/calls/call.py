@@ -11,7 +11,7 @@ A call may open several requests in turn, as when a dialect counts tokens first.
 """
 
 import asyncio
-import logging
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -21,16 +21,15 @@ from typing import Protocol, TypeVar
 
 from router.calls.body import Body, Spool
 from router.calls.caller import Caller
+from router.calls.records import Record, Records
 from router.config import Model
 from router.errors import CLIENT_LEFT, ApiError
-from router.journal import Happening, What
+from router.journal import Happening, Report, Usage, Used, What
 from router.models.names import Target
 from router.pool.endpoint import NotConnected
 from router.pool.lease import Lease
 from router.pool.pool import Pool
 from router.units import format_duration
-
-log = logging.getLogger(__name__)
 
 Reached = TypeVar("Reached", covariant=True)
 
@@ -102,14 +101,21 @@ class Calls:
 
     def __init__(self, pool: Pool, count: Callable[["Call"], None]) -> None:
         self.pool, self.count = pool, count
-        self.spool = Spool()
+        self.spool, self.records = Spool(), Records()
+        self.open: dict[int, Call] = {}  # by serial
+        self.serials = itertools.count(1)
         self.running = 0  # between their first byte and their answer's last, sockets aside
         self.waiting: dict[Lease, Call] = {}
         pool.journal.listeners.append(self._follow_reload)
+        pool.subscribers.append(self._take_usage)
 
-    def begin(self, route: str, caller: Caller, *, is_socket: bool = False) -> "Call":
+    def begin(self, route: str, caller: Caller, request_id: str, *, is_socket: bool = False) -> "Call":
         """Enter it to have it counted. One that only loads a model for the router's own ends needn't be."""
-        return Call(self, route, caller, is_socket)
+        return Call(self, route, caller, request_id, is_socket)
+
+    def _take_usage(self, report: Report) -> None:
+        if isinstance(report, Used) and (call := self.open.get(report.call)):
+            call.usage = call.usage + report.usage if call.usage else report.usage
 
     def _follow_reload(self, happening: Happening) -> None:
         """A call whose name has moved leaves its queue at once, rather than wait for the wrong model."""
@@ -122,39 +128,69 @@ class Calls:
 class Call:
     target: Target  # what the name means now; a reload may change it
 
-    def __init__(self, calls: Calls, route: str, caller: Caller, is_socket: bool) -> None:
+    def __init__(self, calls: Calls, route: str, caller: Caller, request_id: str, is_socket: bool) -> None:
         self._calls, self._is_socket = calls, is_socket
         self.pool, self.registry = calls.pool, calls.pool.registry
-        self.route, self.caller = route, caller
+        self.route, self.caller, self.id = route, caller, request_id
+        self.serial = next(calls.serials)  # unlike its id, no other call has it
         self.name = ""  # of the model or an alias, as the client sent it; empty until it has been found
         self.status = 200
+        self.error_code: str | None = None
+        self.usage: Usage | None = None
         self.began_at = self.pool.clock.now()
         self.first_byte_at: float | None = None
         self.lease: Lease | None = None  # the latest
         self.adapter: Path | None = None  # the folder of the target's
         self._bodies: list[Body] = []
         self._was_sent = False
+        self._leases: list[Lease] = []  # the last of each request that it has opened
 
     def __enter__(self) -> "Call":
         self._calls.running += not self._is_socket
+        self._calls.open[self.serial] = self
         return self
 
     def __exit__(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
         if isinstance(error, ApiError):
-            self.status, error.was_sent = error.status, self._was_sent
+            self.fail(error)
         elif isinstance(error, asyncio.CancelledError | ConnectionError):
             self.status = self.status if self.status == SOCKET_OPENED else CLIENT_LEFT
         elif error:
-            self.status = 500
-        if self._is_socket:
-            self.lease = None  # how long a socket stays open says nothing of speed
+            self.status, self.error_code = 500, "internal_error"
         while self._bodies:
             self._bodies.pop().close()
+        if self.lease and self.lease.worker:
+            self.lease.worker.catch_up()  # it told its usage before its answer's end, but on another socket
+        del self._calls.open[self.serial]
+        self._calls.records.add(self._record(), self.caller.key_id)
+        if self._is_socket:
+            self.lease = None  # how long a socket stays open says nothing of speed
         self._calls.running -= not self._is_socket
         self._calls.count(self)
-        if log.isEnabledFor(logging.DEBUG):
-            by_key = f" by key {self.caller.key_name}" if self.caller.key_name else ""
-            log.debug("%r for %s%s: %s", self.route[:100], self.model_name, by_key, self.status)
+
+    def fail(self, error: ApiError) -> None:
+        """This is how it ends, and what its client will be told."""
+        self.status, self.error_code = error.status, error.code
+        error.request_id, error.was_sent = self.id, self._was_sent
+
+    def _record(self) -> Record:
+        record = Record(self.id, self.route, self.status, self.error_code, self.caller.key_name or None)
+        record.total_seconds = self.pool.clock.now() - self.began_at
+        if self.name:
+            record.model = self.target.model.name
+            record.alias = self.target.name if self.target.name != record.model else None
+        if self._leases:
+            record.queue_seconds = sum(lease.queue_seconds for lease in self._leases)
+            record.load_seconds = sum(lease.load_seconds for lease in self._leases)
+            record.download_seconds = sum(lease.download_seconds for lease in self._leases) or None
+        if self.first_byte_at:
+            record.first_byte_seconds = self.first_byte_at - self.began_at
+        if usage := self.usage:
+            record.audio_seconds = usage.audio_seconds or None
+            if usage.prompt_tokens or usage.generated_tokens:
+                record.prompt_tokens, record.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+                record.generated_tokens = usage.generated_tokens
+        return record
 
     @property
     def model_name(self) -> str | None:
@@ -176,13 +212,13 @@ class Call:
 
         A request is queued again only if no worker has begun it.
         """
-        tries, waited_seconds = None, 0.0
+        tries, waited_seconds, earlier = None, 0.0, self._leases
         while True:
             self._resolve()
             request.check(self)
             self.adapter = await self._find_adapter() if self.target.adapter is not None else None
             lease = self.lease = self.new_lease(request, waited_seconds)
-            self._calls.waiting[lease] = self
+            self._calls.waiting[lease], self._leases = self, [*earlier, lease]
             has_begun = False
             try:
                 async with lease, AsyncExitStack() as held:
@@ -219,6 +255,7 @@ class Call:
             priority=self.caller.priority_for(self.target),
             key=self.caller.key_id,
             waited_seconds=waited_seconds,
+            request_id=self.id,
         )
 
     def has_moved(self, lease: Lease) -> bool:

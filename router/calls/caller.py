@@ -14,6 +14,7 @@ from router.models.registry import Registry
 
 _TIERS = {"priority": "high", "flex": "low"}
 _HIDDEN_MODEL = "another model"
+_FOR_REQUEST = re.compile(r" \(request \S+\)")
 
 
 def key_digest(secret: str) -> str:
@@ -91,12 +92,14 @@ class Caller:
         return max(priority, ceiling, key=PRIORITIES.index) if ceiling else priority
 
     def censor(self, text: str, names: Names) -> str:
-        """Take out of a message what this caller may not read: a worker's output, and other models' names."""
+        """Take out of a message what this caller may not read: a worker's output, and others' requests and models."""
         if not self.is_admin:
-            text = without_output(text)
+            text = _FOR_REQUEST.sub("", without_output(text))
         if not self.is_bounded:
             return text
-        found = [name for name, target in names.targets.items() if name in text and not self.sees(target.model)]
+        known = {name: model for name, model in names.former.items() if name in text}
+        known |= {name: target.model for name, target in names.targets.items() if name in text}
+        found = [name for name, model in known.items() if not self.sees(model)]
         for name in sorted(found, key=len, reverse=True):
             text = re.sub(rf"(?<![\w/.:-])'?{re.escape(name)}'?(?![\w/-]|[.:]\w)", _HIDDEN_MODEL, text)
         return text

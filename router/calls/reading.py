@@ -5,9 +5,7 @@ import codecs
 import dataclasses
 import math
 import re
-import sys
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 from router.calls.body import SMALL_BYTES, Body
 from router.calls.call import Call
 from router.calls.caller import Caller, priority_of_tier
+from router.calls.decoding import Decoder
 from router.calls.fields import Fields, read_form
 from router.calls.json_body import not_an_object, read_json
 from router.calls.request import Request
@@ -25,19 +24,8 @@ from router.errors import ApiError
 from router.models.names import Names
 from router.units import format_duration, format_size, parse_duration
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 UPSTREAM_PREFIX = "/upstream/"
 LARGEST_JSON_BYTES = 64 * 10**6
-ENCODINGS = ("gzip", "x-gzip", "deflate", "zstd")
-_BLOCK_BYTES = 256 * 1024
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_MOST_FRAMES = 1000  # empty ones would cost time without ever reaching the size limit
-# HTTP allows a window of 8 MiB, where the library's default would let each request hold 128.
-_ZSTD_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}
 _JSON_SPACE = b" \t\r\n"
 _PARENT_SEGMENT = re.compile(r"[/\\]\.\.(?:[/\\;]|$)")
 _LONGEST_DURATION = 100
@@ -196,44 +184,3 @@ def check_size(size: int, is_json: bool | None, settings: Settings) -> None:
         raise ApiError(413, "too_large", f"The body is over max_body_size ({format_size(settings.max_body_size)}).")
     if is_json and size > LARGEST_JSON_BYTES:
         raise ApiError(413, "too_large", f"A JSON body may be {format_size(LARGEST_JSON_BYTES)} at most.")
-
-
-class Decoder:
-    """Decodes a compressed body a block at a time, so that the size limit applies before memory is spent."""
-
-    def __init__(self, encoding: str) -> None:
-        if encoding not in ENCODINGS:
-            message = f"Content-Encoding {encoding[:40]!r} is not supported. Use gzip, deflate or zstd, or none."
-            raise ApiError(415, "unsupported_encoding", message)
-        self._encoding = encoding
-        self._frames = 0
-        self._stream = self._new_stream()
-
-    def _new_stream(self) -> Any:
-        self._frames += 1
-        if self._frames > _MOST_FRAMES:
-            raise self._broken(f"it has more than {_MOST_FRAMES} frames")
-        if self._encoding == "zstd":
-            return zstd.ZstdDecompressor(options=_ZSTD_WINDOW)
-        return zlib.decompressobj(_GZIP_OR_ZLIB)
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        more = True
-        while more:
-            if self._stream.eof:
-                self._stream = self._new_stream()
-            try:
-                block = self._stream.decompress(data, _BLOCK_BYTES)
-            except (zlib.error, zstd.ZstdError) as error:
-                raise self._broken(str(error)) from error
-            yield block
-            # zlib hands back the input that it hasn't used, where zstd keeps it.
-            data = self._stream.unused_data if self._stream.eof else getattr(self._stream, "unconsumed_tail", b"")
-            more = bool(data) or (len(block) == _BLOCK_BYTES and not self._stream.eof)
-
-    def finish(self) -> None:
-        if not self._stream.eof:
-            raise self._broken("it ends early")
-
-    def _broken(self, cause: str) -> ApiError:
-        return ApiError(400, "invalid_encoding", f"The body is not valid {self._encoding}: {cause}.")

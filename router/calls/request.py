@@ -19,13 +19,21 @@ from router.calls.body import Body, Splice, apply_splices
 from router.calls.call import Call, HandedBack, connect
 from router.calls.fields import Fields, UrlEncodedFields
 from router.calls.json_body import JsonBody, read_json
+from router.calls.records import ID_HEADER
 from router.errors import ApiError
 from router.front.protocol import CONVERSATION_HEADER, FRONT_HEADER
 from router.pool.endpoint import BROKEN
 from router.pool.lease import Lease
 from router.pool.llama_slots import slots_for
 from workers.contract.kinds import KINDS, REQUIRED_FIELDS
-from workers.contract.protocol import ADAPTER_HEADER, HANDED_BACK_HEADER, KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER
+from workers.contract.protocol import (
+    ADAPTER_HEADER,
+    CALL_HEADER,
+    HANDED_BACK_HEADER,
+    KEY_HEADER,
+    MODEL_HEADER,
+    PRIORITY_HEADER,
+)
 
 JSON = "application/json"
 # A built-in worker serves each of these under the other path.
@@ -42,8 +50,8 @@ HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
     | {"proxy-connection", "proxy-authenticate", "proxy-authorization"}
 )
-_OWN = istr(MODEL_HEADER), istr(PRIORITY_HEADER), istr(KEY_HEADER), istr(ADAPTER_HEADER)
-_MODEL_HEADER, _PRIORITY_HEADER, _KEY_HEADER, _ADAPTER_HEADER = _OWN
+_OWN = istr(MODEL_HEADER), istr(PRIORITY_HEADER), istr(KEY_HEADER), istr(ADAPTER_HEADER), istr(CALL_HEADER)
+_MODEL_HEADER, _PRIORITY_HEADER, _KEY_HEADER, _ADAPTER_HEADER, _CALL_HEADER = _OWN
 _NOT_TO_WORKER = HOP_BY_HOP | {"host", "content-length", "expect", "authorization", "x-api-key", *map(str.lower, _OWN)}
 _NOT_TO_WORKER |= {FRONT_HEADER.lower(), CONVERSATION_HEADER.lower()}
 
@@ -159,7 +167,9 @@ class Request:
 
     def headers_for(self, call: Call, lease: Lease) -> CIMultiDict[str]:
         model, headers = call.target.model, passed(self.headers, _NOT_TO_WORKER, "sec-websocket-")
+        headers[ID_HEADER] = call.id
         if model.builtin:
+            headers[_CALL_HEADER] = str(call.serial)
             headers[_MODEL_HEADER] = quote(call.name, errors="replace")
             headers[_PRIORITY_HEADER] = lease.priority
             if call.caller.key:

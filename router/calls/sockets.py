@@ -20,6 +20,7 @@ from router.calls.body import BLOCK_BYTES
 from router.calls.call import SOCKET_OPENED, Call, connect
 from router.calls.json_body import PIECE_BYTES, read_json
 from router.calls.reading import direct, read_request, request_of
+from router.calls.records import ID_HEADER
 from router.calls.request import Request
 from router.errors import CLIENT_LEFT, ApiError
 from router.pool.endpoint import BROKEN
@@ -70,9 +71,10 @@ def greeting(http: web.BaseRequest) -> dict[str, Any]:
     return {"event_id": f"event_{uuid.uuid4().hex[:20]}", "type": kind, "session": session}
 
 
-async def accept(http: web.BaseRequest, protocols: Sequence[str]) -> web.WebSocketResponse:
+async def accept(http: web.BaseRequest, protocols: Sequence[str], request_id: str) -> web.WebSocketResponse:
     # aiohttp's own reply to a close is always 1000, which a browser would report in place of the code it gave.
     client = web.WebSocketResponse(protocols=protocols, max_msg_size=REFUSED_BYTES, compress=False, autoclose=False)
+    client.headers[ID_HEADER] = request_id
     await client.prepare(http)
     return client
 
@@ -192,7 +194,8 @@ class SocketRelay:
         except ApiError as error:
             if self._client is None:
                 raise
-            call.status, error.message = error.status, call.caller.censor(error.message, call.registry.names)
+            error.message = call.caller.censor(error.message, call.registry.names)
+            call.fail(error)
             await close_with_error(self._client, error)
         finally:
             self._pool.on_change.discard(self._changed.set)
@@ -242,7 +245,7 @@ class SocketRelay:
             await direct(self._call, request)
 
     async def _accept(self, protocols: Sequence[str]) -> web.WebSocketResponse:
-        self._client = await accept(self._http, protocols)
+        self._client = await accept(self._http, protocols, self._call.id)
         return self._client
 
     async def send(self, call: Call, lease: Lease, held: AsyncExitStack) -> Lease:

@@ -187,6 +187,8 @@ class Client:
             problem = "refused the key" if self._headers else "needs a key"
             return Unreachable(f"The router at {self.url} {problem}. Give one with --api-key or MLX_SWAP_API_KEY.")
         message = message.replace("GET /v1/models lists", f"`mlx-swap {self._listing_command}` lists")
+        if response.status >= 500 and (request_id := response.headers.get("X-Request-Id")):
+            message += f"\nThe router's log has it as request {request_id}."
         return ClientError(message, error.get("code"))
 
     def _stranger(self, response: http.client.HTTPResponse) -> ClientError:

@@ -38,7 +38,7 @@ def check(settings: Settings) -> Iterator[Problem]:
             owners.setdefault(alias, name)
     for kind, name in settings.default_models.items():
         if _lists_every_name(settings) and name.removesuffix(LATEST) not in owners and name not in owners:
-            yield Problem(("default_models", kind), f"no model is named {name!r}.{did_you_mean(name, owners)}")
+            yield Problem(("default_models", kind), f"no model has this name.{did_you_mean(name, owners)}")
     yield from _check_keys(settings, owners)
     if settings.wyoming_port and settings.wyoming_port == settings.port:
         yield Problem(("wyoming_port",), "this must differ from `port`. Home Assistant's usual one is 10300")
@@ -66,9 +66,9 @@ def _check_keys(settings: Settings, names: Collection[str]) -> Iterator[Problem]
                 yield Problem((*place, "name"), "the name shows in metrics and logs, so it must not be the key")
             if seen.setdefault(item.key, item).model_dump() != item.model_dump():
                 yield Problem(place, "this key is also listed above, with other settings")
-            for pattern in item.models or ():
+            for number, pattern in enumerate(item.models or ()):
                 if _lists_every_name(settings) and not any(matches(name, pattern) for name in names):
-                    yield Problem((*place, "models"), f"no model is named {pattern!r}.{did_you_mean(pattern, names)}")
+                    yield Problem((*place, "models", number), f"no model has this name.{did_you_mean(pattern, names)}")
 
 
 def _check_entry(entry: Entry) -> Iterator[tuple[str, str]]:

@@ -19,17 +19,27 @@ KeyPath = tuple[str | int, ...]
 IGNORED_PREFIX = "x-"  # of keys at the top, which hold anchors
 
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?")
+# A secret's key with its value run into it, as where the space after the colon is missing.
+_RUN_IN = re.compile(r"(?:^|\s)(api_keys?|admin_keys|[A-Z_]*(?:KEY|TOKEN|SECRET|PASSWORD))\s?[:=]")
+_FREE_TEXT = {"command", "cmd", "macros", "system", "defaults", "options", "aliases", "env", "api_key"}
+_FREE_TEXT |= {"api_keys", "admin_keys", "apiKeys", "description", "metadata"}
 _MOST_VALUES = 200_000  # anchors can multiply a small file without bound
 _MOST_LEVELS = 32
 
 
 @dataclass(frozen=True)
 class Problem:
+    """No message repeats a value, since any may be a secret in the wrong place."""
+
     key: KeyPath
     message: str
+    hides_last: bool = False  # the last part of `key` may be no key at all
 
     def describe(self, place: str) -> str:
-        key = ".".join(str(part) for part in self.key if isinstance(part, str))
+        shown = self.key[:-1] if self.hides_last else self.key
+        if self.key[:1] in (("api_keys",), ("admin_keys",)):  # `secret: name` is as easily written as `name: secret`
+            shown = (shown[0], *(part for part in shown[1:] if part in ("key", "name", "priority", "models")))
+        key = ".".join(part for part in shown if isinstance(part, str))
         return ": ".join(part for part in (place, key, self.message) if part)
 
 
@@ -97,8 +107,8 @@ def _compose(text: str, path: Path) -> yaml.Node | None:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "\t" in line:
             problem = "this line has a tab, which YAML doesn't allow there. Use spaces"
-        elif "undefined alias" in problem:  # not quoted back, as it may be a key
-            problem = "a value that starts with * needs quotes, unless an anchor has that name"
+        elif re.search("undefined alias|anchor|tag", problem):  # not quoted back, as it may be a key
+            problem = "a value that starts with *, & or ! needs quotes, unless an anchor has that name"
         elif line.startswith("```"):
             problem = "this is a Markdown fence. Remove it, and the one that closes it"
         elif re.search(r"[\[{].*\$\{", line):
@@ -132,6 +142,8 @@ class _Converter:
             text = command_line.mark_line_ends(text, self._document.text[node.start_mark.index : node.end_mark.index])
         if getattr(node, "style", None):  # quoted
             return text
+        if _FREE_TEXT.isdisjoint(key[:1] + key[2:3]) and (run_in := _RUN_IN.search(text)):
+            raise self._error(node, key, _apart(run_in[1]))
         if text.startswith(("\u201c", "\u2018")):
             raise self._error(node, key, "this value has curly quotes. Use straight ones")
         if text in ("", "~", "null", "Null", "NULL"):
@@ -148,6 +160,8 @@ class _Converter:
             name = name_node.value
             if not isinstance(name, str):
                 raise self._error(name_node, key, "a key must be plain text")
+            if run_in := _RUN_IN.search(name):
+                raise self._error(name_node, key, _apart(run_in[1]))
             if name in lines:
                 raise self._error(name_node, (*key, name), f"duplicate key; it is also on line {lines[name]}")
             lines[name] = name_node.start_mark.line + 1
@@ -165,6 +179,10 @@ class _Converter:
 
     def _error(self, node: yaml.Node, key: KeyPath, message: str) -> ConfigError:
         return ConfigError(Problem(key, message).describe(f"{self._document.name}:{node.start_mark.line + 1}"))
+
+
+def _apart(name: str) -> str:
+    return f"write `{name}: VALUE` as a key of its own, with a space after the colon"
 
 
 def _is_command(key: KeyPath) -> bool:

@@ -1,6 +1,7 @@
 """Precedence: flag, `MLX_SWAP_*`, `MLX_AUDIO_*`, file, default."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -80,18 +81,23 @@ def load(sources: Sources, only: tuple[str, ...] = ()) -> Config:
     problems += [Problem((key,), "no key is given. For none, remove this line or write []") for key in blank]
     if data.get("models", ()) is None:
         problems.append(Problem(("models",), "no model is indented under this line. For none, write `models: {}`"))
-    if not problems:
-        try:
-            config = Config(Settings.model_validate(data), sources.path, source)
-        except ValidationError as error:
-            problems += map(_explain, error.errors())
-        else:
+    try:
+        config = Config(Settings.model_validate(data), sources.path, source)
+    except ValidationError as error:
+        # An unset variable spoils its value, and a misspelt key its variables, as `${PORT}` under `comand`.
+        unknown = [each for each in error.errors() if each["type"] == "extra_forbidden"]
+        places = {tuple(each["loc"]) for each in unknown}
+        found = unknown if problems else error.errors()
+        problems = [each for each in problems if places.isdisjoint(each.key[:count] for count in (1, 3))]
+        problems += map(_explain, found)
+    else:
+        if not problems:
             problems += checks.check(config.settings)
             if not (config.on_loopback or config.settings.api_keys or config.settings.admin_keys or sources.no_auth):
-                message = f"anyone who can reach {config.settings.host} could use this router"
-                problems.append(Problem(("host",), f"{message}. Set api_keys, or pass --no-auth"))
-            if not problems:
-                return config
+                message = "anyone who can reach this address could use the router. Set api_keys, or pass --no-auth"
+                problems.append(Problem(("host",), message))
+        if not problems:
+            return config
     lines = (each.describe(origins.get(each.key[0]) or source.place(each.key)) for each in problems)
     raise ConfigError("\n".join(lines))
 
@@ -126,10 +132,13 @@ def _explain(error: ErrorDetails) -> Problem:
         name = str(key[-1])
         if not in_entry and isinstance(error["input"], dict) and error["input"].keys() & {"model", "command", "url"}:
             return Problem(key, "unknown key. If this is a model, indent it under `models:`")
-        return Problem(key, f"unknown key.{did_you_mean(_PEERS_WORDS.get(name, name), here.model_fields)}")
+        near = did_you_mean(_PEERS_WORDS.get(name, re.split(r"[:= ]", name)[0]), here.model_fields)
+        is_word = re.fullmatch(r"[A-Za-z_]{1,30}", name) and (near or error["input"] is not None)
+        return Problem(key, f"unknown key.{near}", hides_last=not is_word)
     if error["type"] == "model_type" and len(key) == 2 and key[1] in Entry.model_fields | Settings.model_fields:
         return Problem(key, "this is indented like a model's name. Indent it under its model, or not at all")
     if error["type"] == "string_type" and error["input"] is None:
-        return Problem(key, 'this is blank. Give it a value, write "" for empty text, or remove the line')
+        message = 'this is blank. Give it a value, write "" for empty text, or remove the line'
+        return Problem(key, message, hides_last=not re.fullmatch(r"[A-Z_]+|[a-z_]+", str(key[-1])))
     message = _PLAIN_WORDS.get(error["type"]) or error["msg"].removeprefix("Value error, ")
     return Problem(key, message.replace("Input should be", "must be"))

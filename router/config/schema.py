@@ -73,7 +73,7 @@ def one_of(*choices: str) -> Any:
     def validate(value: Any) -> str:
         word = _text(value).lower()
         if word not in choices:
-            raise ValueError(f"{value!r} is not one of {', '.join(choices)}.{did_you_mean(word, choices)}")
+            raise ValueError(f"this is not one of {', '.join(choices)}.{did_you_mean(word, choices)}")
         return word
 
     return PlainValidator(validate, json_schema_input_type=Annotated[str, WithJsonSchema({"enum": list(choices)})])

@@ -28,8 +28,9 @@ def error_body(path: str, error: ApiError) -> Json:
 
 def anthropic_error(error: ApiError) -> Json:
     fallback = "api_error" if error.status >= 500 else "invalid_request_error"
-    return {"type": "error", "error": error.body()["error"] | {"type": _ANTHROPIC_TYPES.get(error.status, fallback)}}
+    said = error.body()["error"] | {"type": _ANTHROPIC_TYPES.get(error.status, fallback)}
+    return {"type": "error", "error": said, **error.named_request()}
 
 
 def ollama_error(error: ApiError) -> Json:
-    return {"error": error.body()["error"]["message"]}
+    return {"error": error.body()["error"]["message"], **error.named_request()}

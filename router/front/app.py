@@ -14,6 +14,7 @@ from router.api import guards, operator
 from router.api.app import with_v1
 from router.api.models import PREFIX
 from router.calls.reading import UPSTREAM_PREFIX, wants_socket
+from router.calls.records import Record
 from router.dialects.errors import error_body
 from router.errors import CLIENT_LEFT, ApiError
 from router.front import relay, union
@@ -37,8 +38,11 @@ async def handle(front: Front, http: web.BaseRequest) -> web.StreamResponse:
     except Exception:
         if http.writer.output_size:
             raise  # an answer has begun, so aiohttp breaks the connection
-        log.exception("%s %s failed", http.method, http.path)
+        log.exception("request %s, %s %r, failed", visit.id, http.method, http.path[:200])
         error = ApiError(500, "internal_error", "The front failed on this request. Its log has the cause.")
+    error.request_id = visit.id
+    # The front can't tell keys apart, but it can keep those that no router accepts from crowding out the rest.
+    front.records.add(Record(visit.id, http.path, error.status, error.code), str(error.status == 401), is_listed=False)
     response = visit.answer(error_body(http.path, error), error.status)
     response.headers.update(error.headers())
     return response
@@ -110,6 +114,7 @@ _ROUTES: dict[tuple[str, str], Handler] = {
     ("GET", "/ui"): _page,
     ("GET", "/api/status"): union.status,
     ("GET", "/api/events"): union.events,
+    ("GET", "/api/requests"): union.requests,
     ("GET", "/api/logs"): union.logs,
     ("DELETE", "/api/prompts"): union.forget_prompts,
     ("POST", "/api/reload"): union.reload,

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from router import tasks
 from router.calls.body import Spool
+from router.calls.records import Records
 from router.config import Config, ConfigError
 from router.front import haproxy_config
 from router.front.haproxy import HAProxy
@@ -25,6 +26,7 @@ class Front:
         self.machines = {machine.number: machine for machine in machines}
         self.haproxy, self.placement, self.spool = haproxy, Placement(), Spool()
         self.relayed: Counter[int] = Counter()  # requests that went through the front's own code, by machine
+        self.records = Records()  # of what it refuses itself; the routers log the rest
         self.is_closing = False
         self._changed = asyncio.Event()
         self._replicating: set[str] = set()

@@ -11,6 +11,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
+from router.calls.records import ID_HEADER, ID_PATTERN
 from router.errors import ApiError
 from router.front.placement import Route
 from router.front.protocol import (
@@ -104,6 +105,9 @@ frontend clients
     {binds}
     http-request set-header {FRONT_HEADER} {LOOPBACK if on_loopback else "network"}
     http-request del-header {CONVERSATION_HEADER}
+    http-request set-header {ID_HEADER} %[uuid()] unless {{ req.fhdr({ID_HEADER}) -m reg '^{ID_PATTERN}$' }}
+    http-request set-var(txn.id) req.fhdr({ID_HEADER})
+    http-after-response set-header {ID_HEADER} %[var(txn.id)]
     acl socket req.hdr(upgrade) -i websocket
     acl of_all_machines path_reg ^(/v1)?/models ^/api/(?!(chat|generate|embed|embeddings)$)
     use_backend routers if METH_POST !of_all_machines || socket || {{ path_beg /upstream/ }}

@@ -177,10 +177,10 @@ async def forward_socket(visit: Visit) -> web.StreamResponse:
     if not (is_session or http.path == sockets.NAMED_IN_FIRST_MESSAGE):
         machine, upstream = await _open_socket(visit, http.query.get("model") or None)
         async with upstream:
-            client = await sockets.accept(http, [upstream.protocol] if upstream.protocol else [])
+            client = await sockets.accept(http, [upstream.protocol] if upstream.protocol else [], visit.id)
             return await _join(machine, client, upstream, skips_greeting=False)
     await visit.accepted("/api/version")
-    client = await sockets.accept(http, protocols[:1])
+    client = await sockets.accept(http, protocols[:1], visit.id)
     try:
         if is_session:
             await client.send_json(sockets.greeting(http))

@@ -80,7 +80,7 @@ async def _serve(options: Options) -> None:
         haproxy = HAProxy(find_program(), launcher, listeners, machines, config.on_loopback)
         stack.push_async_callback(haproxy.kill)
         front = Front(config, machines, haproxy)
-        runner = web.ServerRunner(HttpServer(partial(app.handle, front)), shutdown_timeout=1)
+        runner = web.ServerRunner(HttpServer(partial(app.handle, front), front.records), shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.UnixSite(runner, haproxy.folder / haproxy_config.PLACER_SOCKET, backlog=BACKLOG).start()

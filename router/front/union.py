@@ -86,6 +86,15 @@ async def card(visit: Visit) -> web.Response:
     return visit.answer(min(cards, key=_rank))
 
 
+async def requests(visit: Visit) -> web.Response:
+    records = [
+        record | {"machine": reply.machine.name}
+        for reply in await visit.accepted()
+        for record in reply.json()["requests"]
+    ]
+    return visit.answer({"requests": sorted(records, key=lambda record: record["time"])})
+
+
 async def voices(visit: Visit) -> web.StreamResponse:
     """One model's voices may have to come from its server, which must then be placed."""
     return await (relay.forward if visit.http.query.get("model") else listing)(visit)
@@ -205,6 +214,7 @@ def _one_model(copies: list[Json]) -> Json:
         },
         "aliases": list(dict.fromkeys(alias for copy in copies for alias in copy["aliases"])),
         "adapters": list(dict.fromkeys(alias for copy in copies for alias in copy["adapters"])),
+        "usable": any(copy["usable"] for copy in copies),
         "wished": any(copy["wished"] for copy in copies),
         "also_on": [copy["machine"] for copy in others if copy["machine"] and copy["state"] != "failed"],
     }

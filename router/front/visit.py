@@ -8,6 +8,7 @@ from aiohttp import web
 
 from router.api import guards
 from router.calls.json_body import encode_json
+from router.calls.records import ID_HEADER, request_id
 from router.errors import ApiError
 from router.front.front import Front
 from router.front.machines import Machine, Reply
@@ -16,14 +17,14 @@ from router.front.protocol import FRONT_HEADER
 # All that a router needs to decide who asks, and in which form to answer.
 _OF_CALLER = (
     *("Authorization", "x-api-key", "Sec-WebSocket-Protocol", "Host", "Origin", "Sec-Fetch-Site"),
-    *("anthropic-version", "X-Request-Id", FRONT_HEADER),
+    *("anthropic-version", ID_HEADER, FRONT_HEADER),
 )
 _CORS = ("Vary", "Access-Control-Allow-Origin", "Access-Control-Expose-Headers")
 
 
 class Visit:
     def __init__(self, http: web.BaseRequest, front: Front) -> None:
-        self.http, self.front = http, front
+        self.http, self.front, self.id = http, front, request_id(http.headers.get(ID_HEADER, ""))
         self.headers = {name: http.headers[name] for name in _OF_CALLER if name in http.headers}
         self.cors: dict[str, str] = {}  # as the routers grant it
 

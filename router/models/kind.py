@@ -5,6 +5,7 @@ Many speech and vector models are built on a language model and declare themselv
 
 import contextlib
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from router.models import details
@@ -59,6 +60,13 @@ def detect(checkpoint: Checkpoint) -> str | None:
         only_vlm_has_it = not runs_as_chat and model_type in backends.model_types("vlm")
         return "vlm" if only_vlm_has_it and "model_file" not in config else "chat"
     return None
+
+
+@lru_cache(maxsize=4096)
+def guess(name: str) -> str | None:
+    """From its name alone, for a model whose files aren't here yet."""
+    own = (kind for kind in ("stt", "tts") if _words(name) & (backends.families(kind) - backends.families("chat")))
+    return next(iter(suggested_by(name)), None) or next(own, None)
 
 
 def suggested_by(name: str) -> list[str]:

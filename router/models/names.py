@@ -50,6 +50,7 @@ class Names:
     def __init__(self, config: Config, listed: Iterable[Model] | None = None) -> None:
         self.config = config
         self.targets: dict[str, Target] = {}
+        self.former: dict[str, Model] = {}  # those that have gone, which older messages may still name
         self._folded: dict[str, set[str]] = {}
         self._by_source: dict[str, str] = {}  # so that the same weights get one worker, under whatever name
         self._short: dict[str, set[str]] = {}

@@ -257,6 +257,8 @@ class Registry:
             is_same = self.models.get(name) is found.model and name in self.located
             models[name], located[name] = found.model, self.located[name] if is_same else found.files
         removed = tuple(name for name in self._published if name not in models or models[name].entry.url)
+        gone = {name: model for name, model in self.models.items() if name not in models and self.is_real(name)}
+        names.former = self.names.former | gone
         self.names, self.models, self.located = names, models, located
         self._discovered, self._has_forgotten = set(discovered), False
         return removed
@@ -278,7 +280,8 @@ class Registry:
     def _set_files(self, name: str, files: Located | None) -> None:
         old = self.located.get(name)
         if files is None:
-            self.located.pop(name, None)
+            if self.located.pop(name, None):
+                self.names.former[name] = self.models[name]
         elif old and old.kind and old.kind in files.other_kinds:
             self.located[name] = _as_kind(files, old.kind)
         else:

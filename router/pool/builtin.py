@@ -12,7 +12,7 @@ from typing import Any
 
 from router import tasks
 from router.errors import OUTPUT_MARK
-from router.journal import StoreUsed, TokensUsed
+from router.journal import StoreUsed, Usage, Used
 from router.models import blas
 from router.models.sizing import LoadPlan
 from router.pool.endpoint import Endpoint
@@ -118,6 +118,10 @@ class BuiltinWorker(Worker):
         self._send("save", seconds=seconds)
         return await self._saved.get()
 
+    def catch_up(self) -> None:
+        if self._channel:
+            self._channel.receive()
+
     async def forget_prompts(self) -> None:
         self._send("forget")
 
@@ -166,7 +170,7 @@ class BuiltinWorker(Worker):
                 self.shrank_at = self.clock.now()
                 context.dispatch(events.Rests(self.id, message["bytes"], message.get("cached_bytes", 0)))
             case "usage":
-                context.report(TokensUsed(self.name, **message))
+                context.report(Used(self.name, message.pop("key"), message.pop("call"), Usage(**message)))
             case "store":
                 context.report(StoreUsed(self.name, message["event"]))
             case "saved":

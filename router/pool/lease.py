@@ -36,6 +36,7 @@ class Lease:
         priority: str | None = None,
         key: str = "",
         waited_seconds: float = 0.0,
+        request_id: str = "",
     ) -> None:
         self._lessor = lessor
         self.now = lessor.clock.now
@@ -44,6 +45,7 @@ class Lease:
         self.priority = priority or model.entry.priority
         self.key = key  # tells one client from another, and is never shown
         self.waited_seconds = waited_seconds  # under earlier leases, if the request has been queued again
+        self.request_id = request_id
         self.ticket = 0
         self.worker: Worker | None = None  # a `url` model has none
         self.progress_at = self.now()

@@ -48,7 +48,7 @@ class Pool:
         self.turned_away = TurnedAway()
         self.leases: dict[int, Lease] = {}
         context = Context(
-            self.launcher, self.clock, self.store, self.dispatch, self._report, self.registry.set_working_set
+            self.launcher, self.clock, self.store, self.dispatch, self.report, self.registry.set_working_set
         )
         self.fleet = Fleet(context, self.registry, learned, journal)
         downloads = Downloads(self.launcher, self.clock)
@@ -71,7 +71,7 @@ class Pool:
             commands.Allow: self.fleet.allow,
             commands.Shed: self.fleet.shed,
             commands.Stop: self.fleet.stop,
-            commands.Guessed: lambda guess: self._report(GuessSettled(guess.model, guess.used)),
+            commands.Guessed: lambda guess: self.report(GuessSettled(guess.model, guess.used)),
             commands.Changed: self._changed,
             commands.Notice: lambda notice: journal.record(Happening(What.NOTICE, notice.message)),
             commands.WakeAt: self._wake_at,
@@ -202,7 +202,7 @@ class Pool:
             self.registry.check_route(name, lease.route, lambda: self._may_change_kind(name))
         self.leases[lease.ticket] = lease
         details = (lease.keep_alive_seconds, lease.uncapped, lease.priority, lease.key, lease.waited_seconds)
-        self.dispatch(events.Arrived(lease.ticket, name, lease.label, *details))
+        self.dispatch(events.Arrived(lease.ticket, name, lease.label, *details, lease.request_id))
 
     def release(self, lease: Lease) -> None:
         if lease.model.entry.url:
@@ -288,7 +288,7 @@ class Pool:
             with tasks.logging_errors("telling of a change"):
                 callback()
 
-    def _report(self, report: Report) -> None:
+    def report(self, report: Report) -> None:
         for subscriber in self.subscribers:
             with tasks.logging_errors("counting a report"):
                 subscriber(report)

@@ -9,7 +9,7 @@ from typing import Any
 from router.clock import Clock
 from router.config import Model
 from router.front.protocol import Copy, Offer
-from router.models import adapters
+from router.models import adapters, kind
 from router.models.downloads import Downloads
 from router.models.registry import Registry
 from router.pool.builtin import BuiltinWorker
@@ -208,7 +208,8 @@ class View:
             "aliases": list(entry.aliases),
             "adapters": list(adapters.of(model)),
             "source": "model" if entry.model else "command" if entry.command else "url",
-            "kind": self.kind_of(model),
+            "kind": (known_kind := self.kind_of(model)),
+            "likely_kind": known_kind or (kind.guess(model.hub.repo_id.partition("/")[2]) if model.hub else None),
             "pinned": entry.pinned,
             "state": self.state_of(model.name),
             "pid": running.process.pid if running and running.process else None,

@@ -87,6 +87,9 @@ class Worker(ABC):
     async def forget_prompts(self) -> None:
         """Drop its cached prompts, so that they aren't saved later."""
 
+    def catch_up(self) -> None:  # noqa: B027
+        """Take in what it has told the router so far, if it tells anything."""
+
     def start_hint(self) -> str:
         """What may explain a start that takes too long."""
         output = self.process.last_output() if self.process else ""

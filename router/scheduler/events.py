@@ -60,6 +60,7 @@ class Arrived:
     priority: str | None = None  # "high", "normal" or "low"; None takes the model's
     key: str = ""  # tells one client from another, and is never shown
     waited_seconds: float = 0.0  # for a request that is queued again, so that it keeps its standing
+    request_id: str = ""  # for the log
 
 
 @dataclass(slots=True)

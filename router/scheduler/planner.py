@@ -447,7 +447,12 @@ def _cause(waiter: Waiter, need: Need) -> Cause:
 
 
 def _on_behalf_of(waiter: Waiter) -> str:
-    name = waiter.model.name
-    if waiter.purpose in (Purpose.GROWTH, Purpose.HELD_UP):
-        return f"for {name} to grow"
-    return f"to prefetch {name}" if waiter.purpose is Purpose.PREFETCH else f"for {name}"
+    model = waiter.model
+    if waiter.purpose is Purpose.PREFETCH:
+        return f"to prefetch {model.name}"
+    if model.worker and waiter.purpose in (Purpose.GROWTH, Purpose.HELD_UP):
+        # A worker doesn't say which of its requests is short, and it is the newest that waits.
+        said, ticket = f"for {model.name} to grow", next(reversed(model.worker.work.leases.values()), None)
+    else:
+        said, ticket = f"for {model.name}", model.queue.oldest(model.queue.highest())
+    return f"{said} (request {ticket.request_id})" if ticket and ticket.request_id else said

@@ -23,6 +23,7 @@ class Ticket:
     arrived_at: float
     keep_alive_seconds: float | None
     granted_at: float = 0.0
+    request_id: str = ""
 
 
 Tickets = OrderedDict[int, Ticket]  # by id, the oldest first

@@ -2,6 +2,7 @@
 
 import math
 
+from router.scheduler import victims
 from router.scheduler.commands import Refusal
 from router.scheduler.records import Model, Table
 from router.scheduler.states import State
@@ -60,8 +61,18 @@ def waiting_for(table: Table, model: Model) -> str:
     blockers = table.blockers.get(model, ())
     holders = [other for other in blockers if other.worker] or list(table.workers)
     return "there is no room, as " + (
-        ", and ".join(_holder(table, other) for other in holders[:3]) or "others are first"
+        ", and ".join(_kept(table, model, other) or _holder(table, other) for other in holders[:3])
+        or "others are first"
     )
+
+
+def _kept(table: Table, model: Model, other: Model) -> str | None:
+    """Why an idle worker doesn't make way at once."""
+    if not (model.waiter and other.state is State.READY and victims.is_idle(other) and other.name not in table.pins):
+        return None
+    if not 0 < (seconds := victims.evictable_from(table, model.waiter, other, None) - table.now) < math.inf:
+        return None
+    return f"{other.name!r} is kept {format_duration(seconds)} more for the work of a higher priority that just used it"
 
 
 def _holder(table: Table, model: Model) -> str:

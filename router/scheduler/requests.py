@@ -46,6 +46,7 @@ class Requests:
         priority = PRIORITIES[arrival.priority or model.profile.priority]
         arrived_at = self._table.now - arrival.waited_seconds
         ticket = Ticket(arrival.ticket, arrival.label, priority, arrival.key, arrived_at, arrival.keep_alive_seconds)
+        ticket.request_id = arrival.request_id
         self._table.tickets[ticket.id] = ticket, model
         worker = model.worker if model.state is State.READY else None
         # With nobody waiting and more than one place free, the queue has nothing to decide.

@@ -52,9 +52,10 @@ class Connection:
 
     def _explain(self, error: BaseException | None) -> None:
         if isinstance(error, BadEvent):
-            self.end(str(error), "bad_event")
+            self.end(f"{error} (request {self._speech.record_refusal(400, 'bad_event')})", "bad_event")
         elif isinstance(error, ApiError):
-            self.end(error.message, error.code)
+            request_id = error.request_id or self._speech.record_refusal(error.status, error.code)
+            self.end(f"{error.message} (request {request_id})", error.code)
         elif isinstance(error, TimeoutError):
             self.end(f"Nothing was sent or read for {SILENCE_SECONDS:g} s.", "timeout")
         elif error and not isinstance(error, OSError | EOFError):  # those mean that the client has left

@@ -11,6 +11,7 @@ from router.calls.call import Calls, Load
 from router.calls.caller import Caller
 from router.calls.fields import read_form
 from router.calls.json_body import encode_json, read_json
+from router.calls.records import Record, request_id
 from router.calls.request import JSON, posted
 from router.dialects.wyoming.audio import Format, from_wav
 from router.errors import ApiError
@@ -30,6 +31,7 @@ class Speech:
     def __init__(self, calls: Calls) -> None:
         self._calls, self._pool = calls, calls.pool
         self._holding: asyncio.Task[None] | None = None
+        self._next_id = request_id()  # a hold loads the model for that request
 
     async def info(self) -> Info:
         return await asyncio.to_thread(describe, self._offer("stt"), self._offer("tts"))
@@ -41,6 +43,11 @@ class Speech:
             self._holding = tasks.spawn(self._hold(target.name, ROUTES[kind]))
             await asyncio.sleep(0)  # lets it join the queue
 
+    def record_refusal(self, status: int, code: str) -> str:
+        """For what fails before any call has begun. Returns the id of its line in the log."""
+        self._calls.records.add(Record(self._next_id, METRICS_ROUTE, status, code), "")
+        return self._next_id
+
     def finish(self) -> None:
         """The hold ends at the loop's next round, so a request that is made now finds the worker not yet idle."""
         if self._holding:
@@ -49,7 +56,7 @@ class Speech:
 
     async def _hold(self, name: str, route: str) -> None:
         """It ends as soon as its worker is asked to drain, so it keeps nobody waiting."""
-        call, changed = self._calls.begin(METRICS_ROUTE, _CALLER), asyncio.Event()
+        call, changed = self._calls.begin(METRICS_ROUTE, _CALLER, self._next_id), asyncio.Event()
         self._pool.on_change.add(changed.set)
         try:
             with contextlib.suppress(ApiError, TimeoutError):  # the request will meet the same error, and report it
@@ -88,7 +95,8 @@ class Speech:
             raise ApiError(502, "worker_failed", f"{name!r} gave no WAV file of integer samples: {error}.") from error
 
     async def _post(self, kind: str, name: str, content: bytes, content_type: str) -> bytes:
-        with self._calls.begin(METRICS_ROUTE, _CALLER) as call:
+        own_id, self._next_id = self._next_id, request_id()
+        with self._calls.begin(METRICS_ROUTE, _CALLER, own_id) as call:
             await call.find(name)
             body = call.new_body()
             await body.fill(content)

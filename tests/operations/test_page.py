@@ -2,8 +2,9 @@ import json
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.operations.pages import button, give_key, row, visit
 from tests.support import main_job
 from tests.support.audio import CLIP, CLIP_WORDS
 from tests.support.hub import Hub, fake_model
@@ -11,11 +12,8 @@ from tests.support.router import wait_for
 
 pytestmark = pytest.mark.slow
 
-PATIENCE_MS = 60_000
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;'\"#?%"
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-FAKE_MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-expect.set_options(timeout=PATIENCE_MS)
 
 # The lowest WCAG contrast of any text on the page, against all that is painted behind it.
 LOWEST_CONTRAST = """() => {
@@ -31,49 +29,6 @@ LOWEST_CONTRAST = """() => {
   const ratios = texts.map((each) => luminance(behind(each)) / luminance([getComputedStyle(each).color]));
   return Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
 }"""
-
-
-# Not for the whole session: while Playwright runs, its event loop is in the way of async tests.
-@pytest.fixture(scope="module")
-def browser(program):
-    path = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-gpu", "--disable-quic", *FAKE_MICROPHONE]
-        )
-
-
-@pytest.fixture
-def page(browser, router):
-    """In every test, the page must raise no error, break no policy, call only its router, and keep keys out of URLs."""
-    urls, problems = [], []
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE_MS)
-        context.on("request", lambda request: urls.append(request.url))
-        page = context.new_page()
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-        yield page
-    assert not [each for each in problems if "Failed to load resource" not in each]  # any 4xx logs that
-    assert all(url.removeprefix("blob:").startswith(f"{router.url}/") and "secret" not in url for url in urls)
-
-
-def visit(page, router, **registry):
-    router.start(**registry)
-    page.goto(f"{router.url}/ui")
-
-
-def row(page, name):
-    return page.locator("#models tbody tr").filter(has=page.get_by_text(name, exact=True))
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def give_key(page, key):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
 
 
 def test_the_buttons_load_and_unload_and_the_page_says_why_a_model_went(page, router):
@@ -109,14 +64,16 @@ def test_the_queue_names_what_holds_a_request_up_and_force_clears_it(page, route
         expect(page.locator("#queue li")).to_contain_text(
             re.compile(r"b1 request, for.*1 high.*'a' has been running POST")
         )
-        queued, warnings = threads.submit(router.ask, "a"), []
+        queued = threads.submit(router.ask, "a")
         expect(row(page, "a").locator(".waiting")).to_have_text("1")
-        page.once("dialog", lambda dialog: (warnings.append(dialog.message), dialog.dismiss()))
         button(page, "Force unload a").click()
-        assert warnings == ["Unload a now? That cuts 1 running request, and fails 1 waiting request."]
+        expect(page.locator("#force-text")).to_have_text(
+            "Unload a now? That cuts 1 running request, and fails 1 waiting request."
+        )
+        button(page, "Keep it").click()
         assert router.model("a")["in_flight"] == 1
-        page.once("dialog", lambda dialog: dialog.accept())
         button(page, "Force unload a").click()
+        button(page, "Unload now").click()
         expect(page.get_by_text("No request is waiting.")).to_be_visible()
         assert (waiter.result().status_code, queued.result().status_code) == (200, 503)
 
@@ -170,8 +127,8 @@ def test_a_model_that_was_removed_while_busy_has_its_log_and_can_be_forced(page,
         expect(button(page, "Force unload a")).to_be_visible()
         button(page, "Log of a").click()
         expect(page.locator("#log")).to_contain_text("still here")
-        page.once("dialog", lambda dialog: dialog.accept())
         button(page, "Force unload a").click()
+        button(page, "Unload now").click()
         expect(row(page, "a")).to_have_count(0)
 
 
@@ -231,7 +188,7 @@ def test_real_models_can_be_tried_and_what_they_say_stays_text(page, router):
     page.get_by_label("Model to try").select_option("chat")
     page.get_by_label("Your text").fill(MARKUP)
     button(page, "Send").click()
-    expect(answers).to_have_text(f"{MARKUP}{MARKUP}The answer broke off.")
+    expect(answers.last).to_contain_text(f"{MARKUP}{MARKUP}The answer broke off.")
     assert page.locator("main img, main b").count() == 0
 
 
@@ -330,8 +287,9 @@ def test_a_download_shows_its_progress(page, router):
         bar = page.get_by_role("progressbar", name="Download of a")
         assert bar.evaluate("(bar) => bar.value") == pytest.approx(0.84, abs=0.01)
         expect(button(page, "Cancel loading a")).to_be_enabled()
-        hub.release()
+        button(page, "Cancel loading a").click()
         expect(bar).to_be_hidden()
+        expect(page.locator("#happenings")).to_contain_text("cancelled the download of a")
 
 
 def test_it_reconnects_by_itself_and_shows_only_the_new_routers_history(page, router):

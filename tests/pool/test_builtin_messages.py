@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from router.journal import GuessSettled, StoreUsed, TokensUsed
+from router.journal import GuessSettled, StoreUsed, Usage, Used
 from router.pool import fleet
 from router.pool.builtin import BuiltinWorker
 from tests.pool.support import Strings, quick, told, until, use
@@ -78,10 +78,10 @@ async def test_counts_reach_the_subscribers_and_a_garbled_message_costs_only_its
     pool.subscribers.append(reports.append)
     worker = await strings_of(pool)
     worker.say("want")
-    worker.say("usage", prompt_tokens=9, cached_tokens=5, generated_tokens=3, generation_seconds=0.5)
+    worker.say("usage", call=7, key="k", prompt_tokens=9, cached_tokens=5, generated_tokens=3, generation_seconds=0.5)
     worker.say("store", event="hit")
     await until(lambda: len(reports) == 2)
-    assert reports == [TokensUsed("chat", 9, 5, 3, 0.5), StoreUsed("chat", "hit")]
+    assert reports == [Used("chat", "k", 7, Usage(9, 5, 3, 0.5)), StoreUsed("chat", "hit")]
 
 
 async def test_an_evicted_worker_saves_before_it_is_signalled_and_the_log_says_what(start_pool, strings_of):

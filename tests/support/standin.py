@@ -7,6 +7,7 @@ Its flags shape its life. A request's JSON fields shape its answer:
     allocate_mb: n      hold this much more from now    print_lines: n            write to stdout
     status: n           answer with this status         headers: {...}            add these to the answer
     hang_after: n       go silent after n events        stop_listening: true      close the port but live on
+    usage: {...}        report this
 
 Any other answer describes the request as it arrived. WebSockets echo.
 """
@@ -111,6 +112,7 @@ async def answer(request):
         "size": size,
         "sha256": digest.hexdigest(),
         "pad": "x" * orders.get("size", 0),
+        "usage": orders.get("usage"),
     }
     response = web.json_response(description, status=orders.get("status", 200), headers=orders.get("headers"))
     if orders.get("stop_listening"):

@@ -92,7 +92,9 @@ class Runner:
         with TemporaryFile(dir=self.scratch) as upload:
             fields = schema.read(await forms.read(request.http, upload))
             target = self.scratch_wav(request)
-            return fields, await recordings.decode(upload, target, rate, max_seconds, self.host.progress)
+            recording = await recordings.decode(upload, target, rate, max_seconds, self.host.progress)
+        request.cleanup.push(lambda error, *_: None if error else request.report_usage(audio_seconds=recording.seconds))
+        return fields, recording
 
     # The rest is for the inference thread.
 

@@ -18,7 +18,8 @@ From the worker:
     progress                                              tokens or audio were produced
     want {serial, bytes, least_bytes, cached_bytes, waiting}       it asks for a charge; `waiting` requests are held up
     rest {serial, bytes, cached_bytes}                    it is idle at this size, and gives up the rest of its charge
-    usage {prompt_tokens, cached_tokens, generated_tokens, generation_seconds}      one request has ended
+    usage {call, key, prompt_tokens, cached_tokens, generated_tokens, generation_seconds, audio_seconds}
+                                                          what a request used; sent before its answer's last byte
     store {event: "save", "hit" or "miss"}                the prompt store was used
     saved {entries, tokens, bytes}                        the answer to `save`
     failed {message}                                      the worker is about to exit
@@ -46,6 +47,8 @@ MODEL_HEADER = "X-MLX-Swap-Model"
 PRIORITY_HEADER = "X-MLX-Swap-Priority"
 # Stands for the caller's key, and is absent without one. What one key's prompts left in a cache serves no other.
 KEY_HEADER = "X-MLX-Swap-Key"
+# A number for the request, which its `usage` repeats.
+CALL_HEADER = "X-MLX-Swap-Call"
 # The folder of the adapter that the client's alias names, percent-encoded.
 ADAPTER_HEADER = "X-MLX-Swap-Adapter"
 # On a text worker's streamed answer: the length of the prompt, which a dialect may have to give before the usage comes.

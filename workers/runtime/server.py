@@ -13,7 +13,7 @@ import uvloop
 from aiohttp import web
 
 from workers import media
-from workers.contract.protocol import KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER, LoadSpec
+from workers.contract.protocol import CALL_HEADER, KEY_HEADER, MODEL_HEADER, PRIORITY_HEADER, LoadSpec
 from workers.runtime.errors import WorkerError, explain
 from workers.runtime.fields import without_nulls
 from workers.runtime.host import Host
@@ -46,6 +46,10 @@ class WorkerRequest:
     def key(self) -> str:
         """What stands for the caller's key. Empty without one."""
         return self.http.headers.get(KEY_HEADER, "")
+
+    def report_usage(self, **counts: float) -> None:
+        """From any thread. Several reports add up."""
+        self.host.send("usage", call=int(self.http.headers.get(CALL_HEADER, 0)), key=self.key, **counts)
 
     async def json(self) -> dict[str, Any]:
         """The body, without the fields that are null. A large one waits until the charge covers it."""
@@ -120,9 +124,16 @@ async def respond(routes: Routes, spec: LoadSpec, host: Host, http: web.BaseRequ
         failure = WorkerError(str(error.text), error.reason.lower().replace(" ", "_"), error.status)
     except Exception as error:
         failure = explain(error)
-    response = json_response(failure.body(), failure.status)
+    response = json_response(_told(http, failure), failure.status)
     response.headers.update(failure.headers)
     return response
+
+
+def _told(http: web.BaseRequest, failure: WorkerError) -> dict[str, Any]:
+    body = failure.body()
+    if request_id := http.headers.get("X-Request-Id"):
+        body["error"]["request_id"] = request_id
+    return body
 
 
 def _clear_up(host: Host, received_bytes: int) -> None:
@@ -160,7 +171,7 @@ async def _stream(http: web.BaseRequest, answer: Streamed) -> web.StreamResponse
             # Audio has no place for an error.
             if frame := _ERROR_FRAMES.get(answer.content_type):
                 with suppress(ConnectionError):
-                    await response.write(frame(failure.body()))
+                    await response.write(frame(_told(http, failure)))
             # Without its last chunk the stream can't pass for a whole answer, even to a client that skips the error.
             if http.transport is not None:
                 http.transport.close()

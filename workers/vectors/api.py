@@ -96,6 +96,7 @@ class VectorApi:
             return [_resized(vector, fields.dimensions) for vector in vectors], tokens
 
         vectors, usage = await self._in_batches(work, Item(), items, lengths, request)
+        request.report_usage(prompt_tokens=usage["total_tokens"])
         head = {"object": "list", "model": request.model, "usage": usage}
         return _listing(head, "data", _listed(vectors, fields.encoding_format))
 
@@ -111,6 +112,7 @@ class VectorApi:
         work = partial(model.score, instruction=(fields.instruction or "").strip() or None)
         pair_lengths = [query_length + length for length in lengths]
         scores, usage = await self._in_batches(work, query, documents, pair_lengths, request)
+        request.report_usage(prompt_tokens=usage["total_tokens"])
         results = []
         for index in sorted(range(len(scores)), key=lambda at: -scores[at])[: fields.top_n]:
             result: dict[str, Any] = {"index": index, "relevance_score": scores[index]}

@@ -1,9 +1,7 @@
 // Elements are changed in place, so that focus, a selection or a half-made click survives each update.
 // Whatever comes from the router is set as text, never as markup.
 
-const COLOURS = 8;
 const keyed = new WeakMap();
-const colours = new Map();
 
 export const find = (selector, within = document) => within.querySelector(selector);
 
@@ -11,11 +9,12 @@ export function setText(element, text) {
   if (element.textContent !== String(text)) element.textContent = text;
 }
 
+export const copyOf = (template) => find(template).content.firstElementChild.cloneNode(true);
+
 /** Make `parent` hold one copy of a template for each of `items`, a list of [key, value]. */
 export function syncList(parent, template, items, update) {
   const before = keyed.get(parent) ?? new Map();
-  const create = () => find(template).content.firstElementChild.cloneNode(true);
-  const after = new Map(items.map(([key]) => [key, before.get(key) ?? create()]));
+  const after = new Map(items.map(([key]) => [key, before.get(key) ?? copyOf(template)]));
   for (const [key, element] of before) if (!after.has(key)) element.remove();
   let next = parent.firstElementChild;
   for (const [key, value] of items) {
@@ -45,8 +44,8 @@ export function keepingPlace(change) {
   if (row?.isConnected) scrollBy(0, row.getBoundingClientRect().top - top);
 }
 
-/** A model keeps its colour for as long as the page is open. */
-export function paint(element, model) {
-  if (!colours.has(model)) colours.set(model, colours.size % COLOURS);
-  element.style.setProperty("--colour", `var(--model-${colours.get(model)})`);
+export function showTime(element, seconds) {
+  const date = new Date(seconds * 1000);
+  Object.assign(element, { dateTime: date.toISOString(), title: date.toLocaleString() });
+  setText(element, date.toLocaleTimeString([], { hourCycle: "h23" }));
 }

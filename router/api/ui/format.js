@@ -19,3 +19,5 @@ export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "
 export const percent = (fraction) => `${100 * Math.min(1, Math.max(0, fraction))}%`;
 
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
+
+export const seconds = (number) => `${number.toFixed(2)} s`;

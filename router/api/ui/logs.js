@@ -1,61 +1,40 @@
 // One model's output. The choice of model is part of the event stream's address, so changing it reconnects.
 
-import { find, offer, setText } from "./dom.js";
+import { find, offer, setText, syncList } from "./dom.js";
 
-const LINES_KEPT = 1000;
 const NEAR_END_PIXELS = 24;
 
-const chooser = find("#log-model");
-const pane = find("#log");
-let problem = "";
-let opening = false;
+export function mountLogs(view) {
+  const [chooser, pane, { log }] = [find("#log-model"), find("#log"), view];
+  const reveal = () => find("#logs").scrollIntoView({ block: "nearest" });
 
-export const loggedModel = () => chooser.value;
+  function choose(model) {
+    Object.assign(log, { model, lines: [], problem: "" });
+    view.draw();
+    view.reconnect();
+  }
 
-export function onLogChoice(listener) {
-  chooser.addEventListener("change", () => {
-    problem = "";
-    clearLog();
-    listener();
-  });
-}
+  chooser.addEventListener("change", () => choose(chooser.value));
+  view.openLog = (model) => {
+    choose(model);
+    reveal();
+    chooser.focus({ preventScroll: true });
+  };
 
-export function openLog(model) {
-  chooser.value = model;
-  chooser.dispatchEvent(new Event("change"));
-  opening = true; // the pane grows with its first lines, and must then be brought into view again
-  reveal();
-  chooser.focus({ preventScroll: true });
-}
+  return () => {
+    const { models, admin } = view.status;
+    const names = admin ? models.filter((model) => model.source !== "url").map((model) => model.id) : [];
+    if (!names.includes(log.model)) Object.assign(log, { model: "", lines: [] });
+    offer(chooser, "Choose a model", names);
+    if (chooser.value !== log.model) chooser.value = log.model;
+    chooser.disabled = !admin;
+    const note = log.model ? "It has printed nothing yet." : "Choose a model to follow what its worker prints.";
+    setText(find("#log-note"), admin ? log.problem || note : "Logs need an admin key.");
 
-function reveal() {
-  find("#logs").scrollIntoView({ block: "nearest" });
-}
-
-export function closeLog(why = "") {
-  problem = why;
-  chooser.value = "";
-  clearLog();
-}
-
-export function clearLog() {
-  pane.replaceChildren();
-}
-
-export function showLogChoices({ models, admin }) {
-  const names = admin ? models.filter((model) => model.source !== "url").map((model) => model.id) : [];
-  if (!offer(chooser, "Choose a model", names)) closeLog();
-  chooser.disabled = !admin;
-  const note = chooser.value ? "It has printed nothing yet." : "Choose a model to follow what its worker prints.";
-  setText(find("#log-note"), admin ? problem || note : "Logs need an admin key.");
-}
-
-export function addLogLines({ model, lines }) {
-  if (model !== chooser.value) return;
-  const following = pane.scrollHeight - pane.scrollTop - pane.clientHeight < NEAR_END_PIXELS;
-  pane.append(...lines.map((line) => Object.assign(document.createElement("div"), { textContent: line })));
-  for (let extra = pane.childElementCount - LINES_KEPT; extra > 0; extra--) pane.firstElementChild.remove();
-  if (following) pane.scrollTop = pane.scrollHeight;
-  if (opening && document.activeElement === chooser) reveal();
-  opening = false;
+    const wasEmpty = !pane.childElementCount;
+    const following = pane.scrollHeight - pane.scrollTop - pane.clientHeight < NEAR_END_PIXELS;
+    syncList(pane, "#line-template", log.lines, setText);
+    if (following) pane.scrollTop = pane.scrollHeight;
+    if (wasEmpty && log.lines.length && document.activeElement === chooser) reveal(); // it has grown
+  };
 }

@@ -1,35 +1,47 @@
-// Keeps one event stream open, asks for the key, and hands what arrives to the page's parts.
+// Asks for the key, and keeps one event stream open for that key's view.
 
-import * as api from "./api.js";
-import { showBanners, showWarnings } from "./banners.js";
-import { find, keepingPlace, setText } from "./dom.js";
-import { addLogLines, clearLog, closeLog, loggedModel, onLogChoice, showLogChoices } from "./logs.js";
-import { showMemory } from "./memory.js";
-import { showModels } from "./models.js";
-import { showQueue } from "./queue.js";
-import { showTimeline } from "./timeline.js";
-import { showTrialChoices } from "./trial.js";
+import { showBanners } from "./banners.js";
+import { find, setText } from "./dom.js";
+import { View } from "./view.js";
 
-const HAPPENINGS_KEPT = 500;
+const KEY_NAME = "mlx-swap-key";
 const FIRST_RETRY_MS = 500;
 const LONGEST_RETRY_MS = 5000;
 
+let view = null;
 let connection = new AbortController();
 let retryMs = FIRST_RETRY_MS;
+
+/** With storage blocked, a key lasts until the page is reloaded. */
+function stored(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
+
+function open(key) {
+  view?.close();
+  stored((storage) => storage.setItem(KEY_NAME, key));
+  view = new View(key, connect);
+  find("#change-key").addEventListener("click", () => askForKey(""));
+  connect();
+}
 
 async function connect() {
   connection.abort();
   const { signal } = (connection = new AbortController());
   // A browser allows six connections to one host, which forgotten tabs would use up.
-  if (document.hidden) return;
+  if (document.hidden || !view) return;
   let refusal = null;
   try {
     await follow(signal);
   } catch (error) {
     if (signal.aborted) return;
-    if (error.status === 401) return askForKey(api.hasKey() ? "The router did not accept that key." : "");
-    if (loggedModel() && (error.status === 403 || error.status === 404)) {
-      closeLog(error.message);
+    if (error.status === 401) return askForKey(view.api.hasKey ? "The router did not accept that key." : "");
+    if (view.log.model && (error.status === 403 || error.status === 404)) {
+      Object.assign(view.log, { model: "", lines: [], problem: error.message });
       return connect();
     }
     if (error.status < 500) refusal = error.message;
@@ -41,38 +53,20 @@ async function connect() {
   retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS);
 }
 
-/** Each stream begins with all the history that the router has, which replaces what the last one told. */
 async function follow(signal) {
-  let happenings = [];
   let isFirst = true;
-  for await (const batch of api.events(loggedModel(), signal)) {
-    if (isFirst) clearLog();
+  for await (const events of view.api.events(view.log.model, signal)) {
+    if (isFirst) view.restart();
     isFirst = false;
-    for (const [name, data] of batch) {
-      if (name === "happening") happenings.push(data);
-      if (name === "log") addLogLines(data);
-    }
-    happenings = happenings.slice(-HAPPENINGS_KEPT);
-    const status = batch.findLast(([name]) => name === "status");
-    if (status) keepingPlace(() => show(status[1], happenings));
+    view.take(events);
+    if (!view.status) continue;
+    retryMs = FIRST_RETRY_MS;
+    showConnection(...(view.status.shutting_down ? ["Shutting down", "closing"] : ["Live", "live"]));
+    setText(find("#version"), view.status.version);
+    find("#key-form").hidden = true;
+    find("#forget-key").hidden = !view.api.hasKey;
+    view.draw();
   }
-}
-
-function show(status, happenings) {
-  retryMs = FIRST_RETRY_MS;
-  showConnection(...(status.shutting_down ? ["Shutting down", "closing"] : ["Live", "live"]));
-  setText(find("#version"), status.version);
-  showWarnings(status);
-  showModels(status, happenings); // first, so that colours are dealt in the registry's order
-  showMemory(status);
-  showQueue(status);
-  showTimeline(status, happenings);
-  showLogChoices(status);
-  showTrialChoices(status);
-  find("#key-form").hidden = true;
-  find("#dashboard").hidden = false;
-  find("#read-only").hidden = status.admin;
-  find("#forget-key").hidden = !api.hasKey();
 }
 
 function showConnection(text, state) {
@@ -82,27 +76,24 @@ function showConnection(text, state) {
 
 function askForKey(problem) {
   connection.abort();
-  api.setKey("");
-  closeLog();
-  showBanners();
+  view?.close();
+  view = null;
+  stored((storage) => storage.removeItem(KEY_NAME));
   showConnection("Locked", "locked");
   setText(find("#key-error"), problem);
-  find("#dashboard").hidden = find("#forget-key").hidden = true;
+  find("#forget-key").hidden = true;
   find("#key-form").hidden = false;
   find("#key").focus();
 }
 
 find("#key-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  api.setKey(find("#key").value.trim());
+  open(find("#key").value.trim());
   event.target.reset();
-  connect();
 });
-find("#change-key").addEventListener("click", () => askForKey(""));
 find("#forget-key").addEventListener("click", () => {
   askForKey("");
-  connect(); // the router may no longer want one
+  open(""); // the router may no longer want one
 });
-document.addEventListener("visibilitychange", () => find("#key-form").hidden && connect());
-onLogChoice(connect);
-connect();
+document.addEventListener("visibilitychange", connect);
+open(stored((storage) => storage.getItem(KEY_NAME)) ?? "");

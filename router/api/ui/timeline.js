@@ -1,28 +1,27 @@
 // When each model was in memory, and the router's own account of each load and eviction.
 
-import { find, paint, setText, syncList } from "./dom.js";
+import { find, setText, showTime, syncList } from "./dom.js";
 import { duration, percent } from "./format.js";
 
 const MOST_LANES = 12;
 const ENDINGS = ["evicted", "crashed", "stopped", "load_failed"];
 const TAGS = { load_failed: "failed", reload_failed: "failed", prefetching: "prefetch" };
 
-let latest = null;
+export function mountTimeline(view) {
+  find("#span").addEventListener("change", view.draw);
+  return () => draw(view);
+}
 
-find("#span").addEventListener("change", () => showTimeline(...latest));
-
-export function showTimeline(status, happenings) {
-  latest = [status, happenings];
-  showLanes(status, happenings);
+function draw(view) {
+  const { happenings } = view;
+  showLanes(view);
   // A load's end says all that its start did.
   const told = happenings.filter((each) => each.type !== "loading").reverse();
   const items = told.map((each) => [`${each.id} ${each.time}`, each]);
   syncList(find("#happenings"), "#happening-template", items, (item, { type, reason, message, time }) => {
     if (item.dataset.type) return; // a happening never changes
-    const date = new Date(time * 1000);
     item.dataset.type = type;
-    Object.assign(find("time", item), { dateTime: date.toISOString(), title: date.toLocaleString() });
-    setText(find("time", item), date.toLocaleTimeString([], { hourCycle: "h23" }));
+    showTime(find("time", item), time);
     setText(find(".tag", item), type === "evicted" ? reason : (TAGS[type] ?? type));
     setText(find(".message", item), message);
   });
@@ -48,7 +47,7 @@ function findStays({ models, time: now }, happenings) {
   return stays;
 }
 
-function showLanes(status, happenings) {
+function showLanes({ status, happenings, paint }) {
   const span = Number(find("#span").value);
   const now = status.time;
   const start = now - span;

@@ -114,7 +114,7 @@ class Worker:
 
     def submit(self, tokens, max_tokens=4, marks=(), key="", priority="normal"):
         order, events = Order(Prompt(tokens, checkpoints=marks), max_tokens, priority=priority, key=key), []
-        job = Job(order, events.append, lambda **usage: None)
+        job = Job(order, events.append)
         job.trail, self.events[job] = Trail(key, np.array(tokens, np.int64), marks), events
         self.jobs.add(job, self.now)
         return job

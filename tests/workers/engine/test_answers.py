@@ -66,9 +66,6 @@ def test_an_answer_ends_at_an_end_token_or_a_full_context_and_is_counted(kind, c
         assert (full.tokens, full.last) == (expected, Ended("length", 9))
         assert rig.ask(prompt(16)).last.error.code == "context_length_exceeded"
         assert "ids are below 128" in str(rig.ask([5, 128]).last.error)
-        usage = wait_for(lambda: rig.said("usage")[1:] and rig.said("usage"))
-    counts = [(each["prompt_tokens"], each["cached_tokens"], each["generated_tokens"]) for each in usage]
-    assert counts == [(10, 0, 3), (10, 9, 6)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -77,11 +74,11 @@ def test_a_cancelled_answer_stops_and_leaves_its_cache(kind, checkpoint, referen
         endless = rig.ask(prompt(30), None)
         wait_for(lambda: len(endless.so_far) > 3)
         endless.running.cancel()
-        (usage,) = wait_for(lambda: rig.said("usage"))
+        wait_for(lambda: endless.running.is_over)
         tokens = prompt(30) + endless.so_far[:3] + [7, 7]
         later = rig.ask(tokens)
         assert (later.tokens, later.last.cached_tokens) == (reference(checkpoint(), tokens), 33)
-        assert len(endless.so_far) == usage["generated_tokens"]
+        assert len(endless.so_far) == endless.running.generated_tokens
 
 
 @everywhere

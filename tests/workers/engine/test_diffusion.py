@@ -49,8 +49,8 @@ def test_an_answer_ends_at_an_end_token_or_when_its_client_leaves(name, seeing):
     with Rig(seeing(name), "vlm", context_length=2000) as rig:
         with rig.paused():
             left = rig.ask(prompt(30), None, lambda answer: answer.so_far and answer.running.cancel(), sampler=SEEDED)
-        (usage,) = wait_for(lambda: rig.said("usage"))
-        assert usage["generated_tokens"] <= 8
+        wait_for(lambda: left.running.is_over)
+        assert left.running.generated_tokens <= 8
         stopped = rig.ask(prompt(30), None, end_tokens=frozenset(left.so_far[:1]), sampler=SEEDED)
         assert stopped.last == Ended("stop", 0, left.so_far[0])
 

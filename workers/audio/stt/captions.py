@@ -57,7 +57,7 @@ class _CaptionSession:
     def __init__(self, recognizer: Recognizer, socket: ClientSocket, settings: CaptionFields) -> None:
         self._recognizer = recognizer
         self._socket = socket
-        self._microphone = Microphone(settings.sample_rate)
+        self._microphone = Microphone(settings.sample_rate, socket)
         stream = settings.streaming and recognizer.streams
         ask = Ask(language=settings.language, prompt=settings.prompt, stream=stream)
         self._ask = recognizer.check(ask)

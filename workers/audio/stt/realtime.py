@@ -250,7 +250,7 @@ class _RealtimeSession:
         self._name = name
         self._settings = settings
         self._id = _new_id("sess")
-        self._microphone = Microphone(settings.rate)
+        self._microphone = Microphone(settings.rate, self._socket)
         self._detector = UtteranceDetector(settings.rules) if settings.rules else None
         self._utterance: _Utterance | None = None
         self._previous_item_id: str | None = None
@@ -301,7 +301,7 @@ class _RealtimeSession:
         settings = self._settings.updated(session, [self._name, spec.name, spec.repo_id or spec.path])
         settings = replace(settings, ask=self._recognizer.check(settings.ask))
         if settings.rate != self._settings.rate:
-            self._microphone = Microphone(settings.rate)
+            self._microphone = Microphone(settings.rate, self._socket)
         if settings.rules != self._settings.rules:
             position_ms = self._received_bytes // BYTES_PER_MS
             self._detector = UtteranceDetector(settings.rules, position_ms) if settings.rules else None

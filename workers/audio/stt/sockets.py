@@ -41,13 +41,14 @@ _CONVERTED_BYTES = 2**18
 class Microphone:
     """A client's 16-bit mono samples, in messages of any size, as one stream at RATE."""
 
-    def __init__(self, rate: int) -> None:
-        self.rate = rate
+    def __init__(self, rate: int, socket: "ClientSocket") -> None:
+        self.rate, self._socket = rate, socket
         self._resampler = av.AudioResampler("s16", "mono", RATE)
         self._odd_byte = b""
 
     def convert(self, data: bytes) -> Iterator[bytes]:
         """In slices, so that a long message takes no more memory than it has."""
+        self._socket.report_usage(audio_seconds=len(data) / 2 / self.rate)
         for start in range(0, len(data), _CONVERTED_BYTES):
             yield self._convert(data[start : start + _CONVERTED_BYTES])
 
@@ -152,7 +153,7 @@ class ClientSocket:
 
     def __init__(self, request: WorkerRequest) -> None:
         self._request = request
-        self.rank = request.rank
+        self.rank, self.report_usage = request.rank, request.report_usage
         # Compression gains nothing on a unix socket.
         self.response = web.WebSocketResponse(
             max_msg_size=MAX_MESSAGE_BYTES + 1, compress=False, protocols=["realtime"]

@@ -82,7 +82,7 @@ async def handle(speaker: Speaker, request: WorkerRequest) -> Answer:
         voice=await _voice(fields.voice, speaker, request) if fields.voice else None,
     )
     speaker.check(script)
-    speech, runner = _Speech(speaker, script, fields.response_format), speaker.runner
+    speech, runner = _Speech(speaker, script, fields.response_format, request), speaker.runner
     if fields.stream_format == "sse":
         return Streamed(runner.tasks.spool(speech.events, request.rank, runner.scratch))
     content_type, filename = encoding.FORMATS[fields.response_format].content_type, f"speech.{fields.response_format}"
@@ -97,8 +97,8 @@ async def handle(speaker: Speaker, request: WorkerRequest) -> Answer:
 class _Speech:
     """One request's audio, in each of the forms that it can be sent in. Its methods run on the inference thread."""
 
-    def __init__(self, speaker: Speaker, script: Script, format_name: str) -> None:
-        self._speaker = speaker
+    def __init__(self, speaker: Speaker, script: Script, format_name: str, request: WorkerRequest) -> None:
+        self._speaker, self._request = speaker, request
         self._script = script
         self._format_name = format_name
         self._stretch = 1.0 if speaker.paces_itself else script.speed
@@ -130,7 +130,8 @@ class _Speech:
         return itertools.starmap(self._counted, itertools.chain([first], pieces)), first[1]
 
     def _counted(self, samples: Samples, rate: int) -> Samples:
-        self._seconds += len(samples) / rate / self._stretch
+        self._seconds += (seconds := len(samples) / rate / self._stretch)
+        self._request.report_usage(audio_seconds=seconds)
         return samples
 
 

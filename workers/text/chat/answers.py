@@ -32,7 +32,9 @@ class Completion:
         self, plan: Plan, request: WorkerRequest, engine: Engine, vocabulary: Vocabulary, spool: IO[bytes]
     ) -> None:
         self._plan, self._engine, self._vocabulary, self._spool = plan, engine, vocabulary, spool
-        self._priority, self._key = request.priority, request.key
+        self._priority, self._key, self._report = request.priority, request.key, request.report_usage
+        self._first_token_at: float | None = None
+        self._is_reported = False
         is_chat = isinstance(plan.request, ChatRequest)
         chat_object = "chat.completion.chunk" if plan.request.stream else "chat.completion"
         self._head = {
@@ -55,11 +57,25 @@ class Completion:
             self._running.popitem()[1].cancel()
         if self._tick is not None:
             self._tick.cancel()
+        self._report_usage()
+
+    def _report_usage(self) -> None:
+        """Once, with what the client is told, or with what there was when it left."""
+        if self._is_reported or not self._admitted:
+            return
+        self._is_reported, usage = True, self._usage
+        self._report(
+            prompt_tokens=usage["prompt_tokens"],
+            cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
+            generated_tokens=usage["completion_tokens"],
+            generation_seconds=time.monotonic() - (self._first_token_at or time.monotonic()),
+        )
 
     async def whole(self) -> Answer:
         self._submit()
         while self._running:
             await self._receive()
+        self._report_usage()
         choices = map(Choice.take_news, self._choices)
         if not self._has_scores and not self._plan.echoes:
             return self._head | {"choices": list(choices), "usage": self._usage}
@@ -87,6 +103,7 @@ class Completion:
             if not self._running:
                 break
             changed = await self._receive()
+        self._report_usage()
         options = self._plan.request.stream_options
         if options is not None and options.include_usage:
             yield event(self._head | {"choices": [], "usage": self._usage})
@@ -140,6 +157,7 @@ class Completion:
             return []
         choice = self._choices[index]
         if isinstance(happening, Token):
+            self._first_token_at = self._first_token_at or time.monotonic()
             choice.add(happening)
             if choice.finish_reason is not None:
                 self._running[index].cancel()

@@ -1,7 +1,6 @@
 """The orders that the engine holds, and where each one is. Nothing here imports MLX."""
 
 import math
-import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,11 +22,10 @@ class Job:
         self,
         order: Order,
         deliver: Callable[[Event], None],
-        report_usage: Callable[..., None],
         end_tokens: Collection[int] = (),
         context_tokens: int | None = None,
     ) -> None:
-        self.order, self._deliver, self._report_usage, self._end_tokens = order, deliver, report_usage, end_tokens
+        self.order, self._deliver, self._end_tokens = order, deliver, end_tokens
         self.rank = PRIORITIES.index(order.priority)
         self.tokens = list(order.prompt.tokens)  # the prompt, then the answer so far
         self.prompt_tokens = len(self.tokens)
@@ -38,7 +36,6 @@ class Job:
         self.is_alone = False  # whether it must take its steps apart from the others
         self.arrived_at = self.waiting_since = 0.0
         self.served_at = self.served_seconds = 0.0  # the end and the length of its latest step
-        self._answering_since: float | None = None
 
         self.trail: Trail | None = None  # None if what it reads is of no use to another prompt
         self.position = 0  # how many of `tokens` the model has taken in
@@ -93,7 +90,6 @@ class Job:
             return
         token, logprob, alternatives = pick.read()
         self.tokens.append(token)
-        self._answering_since = self._answering_since or time.monotonic()
         if token in self._end_tokens:
             self.end("stop", token)
             return
@@ -117,13 +113,6 @@ class Job:
         if self.is_over:
             return
         self.is_over = True
-        if self.is_admitted:
-            self._report_usage(
-                prompt_tokens=self.prompt_tokens,
-                cached_tokens=self.cached_tokens,
-                generated_tokens=self.generated_tokens,
-                generation_seconds=time.monotonic() - self._answering_since if self._answering_since else 0.0,
-            )
         if last is not None:
             self._deliver(last)
 

@@ -87,7 +87,7 @@ class Loop:
 
     def submit(self, order: Order, deliver: Callable[[Event], None]) -> Running:
         end_tokens = self.end_tokens if order.end_tokens is None else order.end_tokens
-        job = Job(order, deliver, partial(self._host.send, "usage"), end_tokens, self.context_tokens)
+        job = Job(order, deliver, end_tokens, self.context_tokens)
         try:
             self._check(order)
         except WorkerError as error:
