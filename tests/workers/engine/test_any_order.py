@@ -12,6 +12,7 @@ import tempfile
 from itertools import takewhile
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -198,3 +199,14 @@ def test_tokens_that_lie_on_two_branches_are_kept_once():
         state.arrive(earlier, kept_share, new_tokens, max_tokens=1, key="", priority=priority)
     state.teardown()
     assert state.worker.held_bytes <= state.worker.most_bytes
+
+
+@pytest.mark.parametrize("seed", [86, 94, 111])
+def test_in_a_crowd_a_start_that_left_memory_is_charged_before_it_is_shared_again(seed):
+    pick, state = random.Random(seed), Engine()
+    state.begin(pick.random() < 0.3, pick.random() < 0.7, pick.choice([400, 1500]))
+    choices = ([0, 0.4, 0.9, 1], [1, 20, 300, 700], [1, 5, 120], ["", "", "other"], PRIORITIES)
+    for _ in range(pick.choice([8, 16, 40])):
+        state.arrive(pick.randrange(10**6), *map(pick.choice, choices))
+    state.teardown()
+    assert any(isinstance(step, planner.Share) for step in state.worker.steps)

@@ -66,6 +66,7 @@ class Estimates(Protocol):
 
 class Cache(Protocol):
     def find(self, trail: Trail | None, tokens: Sequence[int], most_tokens: int) -> Match: ...
+    def missing_tokens(self, trail: Trail, tokens: Sequence[int], length: int) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -381,7 +382,7 @@ class _Pass:
             if reader and reader.position < tokens:
                 continue
             if reader:
-                found = self._need(Share(reader, tokens), self._share_bytes(reader, tokens, match.tokens), line)
+                found = self._need(Share(reader, tokens), self._share_bytes(reader, tokens), line)
             else:
                 found = self._start(job, match, line)
             if found := found or self._preempt(job):
@@ -421,8 +422,9 @@ class _Pass:
                 best = (other, tokens)
         return best
 
-    def _share_bytes(self, job: Job, tokens: int, cached_tokens: int = 0) -> float:
-        return self._estimates.block_bytes(tokens - max(cached_tokens, job.shared_tokens))
+    def _share_bytes(self, job: Job, tokens: int) -> float:
+        assert job.trail is not None
+        return self._estimates.block_bytes(self._cache.missing_tokens(job.trail, job.tokens, tokens))
 
     def _start(self, job: Job, match: Match, line: list[Job]) -> Plan | None:
         estimates, length = self._estimates, len(job.tokens)

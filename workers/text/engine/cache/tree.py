@@ -270,6 +270,12 @@ class PromptCache:
         if self._store is not None:
             self._store.report("miss")
 
+    def missing_tokens(self, trail: Trail, tokens: Sequence[int], length: int) -> int:
+        """For how many tokens `keep` would copy blocks. Those that were kept before may have left memory since."""
+        last = self._follow(trail, trail.to(length, tokens), length)[1]
+        in_memory = (block for block in last.path() if block.data is not None or block.end > length)
+        return length - sum(min(block.end, length) - block.start for block in in_memory)
+
     def keep(
         self, trail: Trail, tokens: Sequence[int], length: int, copy: Copier, *, blocks: bool, checkpoint: bool
     ) -> None:
@@ -421,16 +427,22 @@ class PromptCache:
             wanted.add(marks[-1])
         return sorted(position for position in wanted if match.tokens < position < length)
 
-    def _extend(self, trail: Trail, codes: bytes, length: int) -> tuple[list[Block], Block]:
-        """All the blocks on these codes, with empty ones added up to their end, and the last of them."""
+    def _follow(self, trail: Trail, codes: bytes, length: int) -> tuple[list[Block], Block]:
+        """All the blocks on these codes, and the last on the trail's own branch."""
         walked = self._walk(self._root(trail, length > self._rules.quantized_from), codes)
         own = self._walk(trail.reached, codes) if trail.reached in walked and trail.reached else walked
-        last = max(own, key=lambda block: (block.end, self._has(block.checkpoint)))
         if self._rules.checkpoint_tokens is None:
             for block in own:
                 tokens, child = _reach(block, codes, filter(self._has, block.children.values()))
                 if tokens == length > block.end and child.end > length:
                     return [*walked[1:], child], child  # a longer prompt's block holds the rest
+        return walked[1:], max(own, key=lambda block: (block.end, self._has(block.checkpoint)))
+
+    def _extend(self, trail: Trail, codes: bytes, length: int) -> tuple[list[Block], Block]:
+        """The same, with empty blocks added up to the end of the codes."""
+        walked, last = self._follow(trail, codes, length)
+        if last.end >= length:
+            return walked, last
         # A block also ends where prompts are likely to part, so that what they share is held once.
         likely = (
             *trail.marks[:1],
@@ -443,7 +455,7 @@ class PromptCache:
                     last, codes[first * _CODE_BYTES : min(first + BLOCK_TOKENS, end) * _CODE_BYTES], trail.origin
                 )
                 walked.append(last)
-        return walked[1:], last
+        return walked, last
 
     def _touch(self, path: list[Block], length: int) -> None:
         """`path` has every ancestor of its blocks, so none is ever worth more than its parent."""
