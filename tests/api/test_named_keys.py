@@ -1,6 +1,7 @@
 """Keys with a name, a priority or a list of models, and what a key that may not read logs is told."""
 
 import json
+import re
 
 import httpx
 import pytest
@@ -68,7 +69,8 @@ def test_a_model_covers_its_aliases_but_an_alias_only_itself(router):
     ["POST /v1/embeddings?model={}", "GET /v1/models/{}", "GET /upstream/{}/health", "GET /v1/audio/voices?model={}"],
 )
 def test_a_model_outside_the_list_gets_the_answer_of_one_that_does_not_exist(router, route):
-    hidden, absent = (router.client.request(*route.format(name).split(), headers=KIDS) for name in (HIDDEN, "payrole"))
+    headers = KIDS | {"X-Request-Id": "same"}
+    hidden, absent = (router.client.request(*route.format(n).split(), headers=headers) for n in (HIDDEN, "payrole"))
     assert error_of(hidden) == (404, "model_not_found")
     assert hidden.text.replace(HIDDEN, "payrole") == absent.text
     assert "Did you mean 'story'" in ask(router, KIDS, "stori").text
@@ -82,7 +84,7 @@ def test_nothing_that_such_a_key_can_read_names_another_model(router, threads):
         assert HIDDEN in router.wait_until("story", queued=1)["waiting_for"]
         paths = ("/v1/models", "/v1/audio/models", "/api/status", "/metrics")
         texts = [router.client.get(path, headers=KIDS).raise_for_status().text for path in paths]
-        texts += [first_events(router, KIDS)]
+        texts += [re.sub(r'"route":"[^"]*"', "", first_events(router, KIDS))]  # its own requests, as it typed them
     assert error_of(refused) == (503, "queue_timeout") and "another model" in refused.text
     assert all("story" in text and HIDDEN not in text for text in texts) and HIDDEN not in refused.text
     assert f"for {HIDDEN}" in first_events(router, PLAIN) and "for another model" in texts[-1]
@@ -105,7 +107,7 @@ def test_a_keys_name_labels_its_requests_in_metrics_and_the_log(router):
     assert router.ask("story").is_success and ask(router, JOBS, "story", service_tier="priority").is_success
     wait_for(lambda: router.metric("requests_total", key="jobs") == before[0] + 1)
     assert router.metric("queue_wait_seconds_count", priority="low") == before[1] + 1
-    wait_for(lambda: "for story by key jobs: 200" in router.log)
+    wait_for(lambda: "status=200 key=jobs model=story" in router.log)
     for_all, for_kids = (router.client.get("/metrics", headers=key).text for key in (PLAIN, KIDS))
     assert 'key="root"' in for_all and 'key="root"' not in for_kids and "secret" not in for_all
 

@@ -9,7 +9,7 @@ import zlib
 
 import pytest
 
-from router.calls.reading import zstd
+from router.calls.decoding import zstd
 from tests.calls.support import (
     SCRIPTED_ENTRY,
     dial,
@@ -52,6 +52,7 @@ def test_the_worker_gets_the_raw_path_and_query_and_no_header_that_was_not_sent(
         ("X-Twice", "2"),
         ("Cookie", "a=b"),
         ("X-Name", "caf\xc3\xa9"),
+        ("X-Request-Id", "own"),
     ]
     first, *lines = exchange(router, head(f"GET {target}", sent)).content.decode("latin-1").splitlines()
     assert first == f"GET {target} HTTP/1.1"
@@ -148,7 +149,7 @@ def test_the_client_gets_the_status_the_headers_and_the_bytes(router, size):
     dropped = [("Connection", "close, X-Hop"), ("X-Hop", "1"), ("Keep-Alive", "timeout=1")]
     lines = "".join(f"{name}: {value}\r\n" for name, value in kept + dropped)
     answer = answer_to(router, f"HTTP/1.1 418 Short and stout\r\n{lines}\r\n", {"pad": size})
-    *passed, timing = answer.getheaders()
+    *passed, timing = (each for each in answer.getheaders() if each[0] != "X-Request-Id")
     assert (answer.status, answer.reason, answer.content, passed) == (418, "Short and stout", b"x" * size, kept)
     assert re.fullmatch(r"Server-Timing: queue;dur=[\d.]+, load;dur=[\d.]+", ": ".join(timing))
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from router.calls import body as bodies
-from router.calls.reading import zstd
+from router.calls.decoding import zstd
 from router.errors import ApiError
 from tests.calls.support import (
     dial,

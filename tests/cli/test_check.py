@@ -52,7 +52,7 @@ def test_every_mistake_is_reported_with_its_place(check):
     result = check("idle_tl: 5m\nmodels:\n  a:\n    model: a/b\n    memory: lots\n", status=1)
     assert sorted(result.stderr.splitlines()) == [
         "registry.yaml:1: idle_tl: unknown key. Did you mean 'idle_ttl'?",
-        "registry.yaml:5: models.a.memory: 'lots' is not a size. Write it like 512MB, 1.5GB, 8GiB or 50%",
+        "registry.yaml:5: models.a.memory: this is not a size. Write it like 512MB, 1.5GB, 8GiB or 50%",
     ]
 
 

@@ -39,7 +39,11 @@ MISTAKES = [
     (A + "    priority: urgent", "4: models.a.priority", "not one of high, normal, low"),
     (A + "    aliases: {b: {priority: urgent}}", "4: models.a.aliases", "the priority of 'b'"),
     (A + "    revision: ${PROMPT_STORE}", "4: models.a.revision", "PROMPT_STORE is not set"),
-    (A + "api_keys:\n  - {key: secret, models: [aa]}", "5: api_keys.models", "no model is named 'aa'"),
+    (
+        A + "api_keys:\n  - {key: secret, models: [aa]}",
+        "5: api_keys.models",
+        "has this name. Did you mean 'a'?",
+    ),
     ("api_keys:\n  - key: secret\n    models:\n", "2: api_keys", "no model is given"),
     ("api_keys:\n  - {key: k, secret: bob}", "2: api_keys", "takes only key, name, priority, models"),
     ("api_keys:\n  - {name: bob}", "2: api_keys.key", "this is required"),
@@ -89,7 +93,7 @@ def test_a_mistake_is_placed_and_explained(read, text, place, advice):
     ],
 )
 def test_a_mistake_outside_the_file_names_its_variable_or_flag(read, sources, origin):
-    with pytest.raises(ConfigError, match=f"^{origin}: idle_ttl: 'soon' is not a duration"):
+    with pytest.raises(ConfigError, match=f"^{origin}: idle_ttl: this is not a duration"):
         read("idle_ttl: 5", **sources)
 
 

@@ -177,7 +177,7 @@ class Ollama:
         )
 
     def error(self, raw):
-        assert list(raw) == ["error"] and isinstance(raw["error"], str)
+        assert raw.keys() <= {"error", "request_id"} and isinstance(raw["error"], str)
         return raw["error"]
 
     def is_sign_of_life(self, event):

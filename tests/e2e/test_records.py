@@ -41,7 +41,7 @@ def test_a_request_is_found_in_the_log_by_the_id_that_its_client_saw(router):
     }
     router.start(models=models, max_resident_models=1, memory_budget="1GB", key="secret-ann", **KEYS)
     own = router.client.post(CHAT, json={"model": "nick", "prompt": "private"}, headers={"X-Request-Id": "job-7"})
-    assert ["X-Request-Id", "job-7"] in own.json()["headers"]
+    assert ("x-request-id", "job-7") in [(name.lower(), value) for name, value in own.json()["headers"]]
     times = r"queue=[\d.]+s load=[\d.]+s first_byte=[\d.]+s total=[\d.]+s$"
     assert re.search(rf"job-7 status=200 key=ann model=a alias=nick route={CHAT} {times}", line_of(router, own))
     for answer, told in [
@@ -93,8 +93,8 @@ def told_in(answer):
     for line in answer.raise_for_status().text.splitlines():
         if (text := line.removeprefix("data: ")).startswith("{"):
             event = json.loads(text)
-            inner = event.get("response") if isinstance(event.get("response"), dict) else event
-            usage |= inner.get("usage") or (event if event.get("done") else {})
+            inner = event.get("response") or event.get("message") or {}
+            usage |= event.get("usage") or inner.get("usage") or (event if event.get("done") else {})
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
     reread = usage.get("cache_read_input_tokens") or 0
     return Counter(

@@ -57,7 +57,8 @@ def test_a_key_that_a_reload_limits_loses_what_it_was_shown(page, router):
     router.ask("private")
     expect(page.locator("#happenings")).to_contain_text("loaded private")
     router.write(models=models, api_keys=[{"key": "secret-one", "models": ["open"]}])
-    expect(page.locator("#dashboard")).not_to_contain_text("private")
+    for place in ("#happenings", "#lanes", "#legend", "#models", "#log-model", "#try-model"):
+        expect(page.locator(place)).not_to_contain_text("private")
 
 
 def test_recent_requests_show_time_and_reuse_and_a_limited_key_sees_its_own_and_sums_that_add_up(page, router):
@@ -135,7 +136,8 @@ TRICKLE = """(body) => {
     await new Promise((resolve) => { channel.port1.onmessage = resolve; channel.port2.postMessage(0); });
     left.length ? stream.enqueue(new TextEncoder().encode(left.pop())) : stream.close();
   };
-  window.fetch = (url, ...rest) => url.includes("chat") ? new Response(new ReadableStream({ pull })) : real(url, ...rest);
+  window.fetch = (url, ...rest) =>
+    url.includes("chat") ? new Response(new ReadableStream({ pull })) : real(url, ...rest);
 }"""
 
 
@@ -228,7 +230,7 @@ def test_behind_a_front_it_shows_each_machine_and_where_models_and_requests_are(
         first, second = front.routers
         page.goto(f"{front.url}/ui")
         button(page, "Load b").click()
-        expect(row(page, "b")).to_contain_text(re.compile(f"on {second.name}.*ready"))
+        expect(row(page, "b")).to_contain_text(re.compile(f"on {second.name}.*ready", re.DOTALL))
         request_id = front.ask("b").headers["X-Request-Id"]
         expect(page.locator("#requests li")).to_contain_text(re.compile(f"on {second.name}.*id {request_id}"))
         refused_id = front.ask("absent").json()["error"]["request_id"]

@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from router import connections
+from router.calls.records import Records
 from router.connections import HttpServer
 from tests.pool.support import until
 
@@ -28,7 +29,7 @@ async def connect(monkeypatch, begun):
         await asyncio.sleep(1 if request.path == "/slow" else 0)
         return web.Response(status=204)
 
-    runner = web.ServerRunner(server := HttpServer(handle), shutdown_timeout=0.01)
+    runner = web.ServerRunner(server := HttpServer(handle, Records()), shutdown_timeout=0.01)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     chore, writers = asyncio.create_task(server.time_out_heads()), []

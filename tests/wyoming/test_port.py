@@ -86,7 +86,8 @@ async def test_no_audio_and_no_words_get_empty_answers(shared):
 
 async def test_a_models_refusal_is_an_error_event(shared):
     (event,) = await assistant.synthesize(shared, "Hi.", SynthesizeVoice("nobody"))
-    assert (event.type, event.data) == ("error", {"text": "There is no such voice.", "code": "bad_voice"})
+    assert (event.type, event.data["code"]) == ("error", "bad_voice")
+    assert event.data["text"].startswith("There is no such voice. (request ")
 
 
 async def test_a_client_that_leaves_ends_its_request(shared):
