@@ -81,11 +81,16 @@ class Trace:
     def fewest_tokens(self):
         return sum(step.fewest_tokens for step in self.steps)
 
-    def misses(self):
+    def misses(self, can_be_cut=True):
+        """For an edit, state that can't be cut may go back to the user's message before the edited one."""
+        turns = [step for step in self.steps if step.request.messages[-1]["role"] == "user" and step.request.tools]
         for step in self.steps:
+            allowed_tokens = step.fewest_tokens
+            if not can_be_cut and step.request.label.endswith("edited"):
+                allowed_tokens = step.tokens - turns[turns.index(step) - 2].tokens
             if step.answer.prompt_tokens != step.tokens:
                 yield f"{step}; but its prompt had {step.answer.prompt_tokens:,} tokens"
-            if step.read_tokens > step.fewest_tokens + MOST_READ_AGAIN_TOKENS:
+            if step.read_tokens > allowed_tokens + MOST_READ_AGAIN_TOKENS:
                 yield str(step)
             if step.cold and not (step.cold.text and step.answer.is_like(step.cold)):
                 yield f"{step}; it gave {step.answer}, and a cold run {step.cold}"
@@ -294,7 +299,7 @@ def main():
         (router.folder / "requests.json").write_text(json.dumps(bodies))
         trace = run(router, model, requests, given.kind, given.dialect, options=given.options, **settings)
         router.stop()
-        misses = [f"MISSED: {each}" for each in trace.misses()]
+        misses = [f"MISSED: {each}" for each in trace.misses(given.family in ("qwen3", "smollm"))]
         print(*(f"{step} ({step.seconds:.1f} s)" for step in trace.steps), *misses, trace, sep="\n", flush=True)
         for name, theirs in on_peers(trace, model, router.folder, is_smollm) if given.peers else ():
             print(f"{name}: {theirs.reading}", flush=True)

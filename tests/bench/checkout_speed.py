@@ -6,9 +6,8 @@ Each takes that checkout's router as `other`, or None. The two sides take turns,
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
 
-from tests.bench.common import Comparison, Row, quick_command, timed
+from tests.bench.common import Row, beside, in_turn, quick_command, timed
 from tests.bench.conversation_speed import Conversation, greet
 from tests.bench.swap_speed import one_token
 from tests.support.families import WORDS
@@ -24,24 +23,6 @@ def _started(*routers, **registry):
     for each in sides:
         each.client.timeout = 1800
     return sides
-
-
-def _in_turn(sides, rounds, measure):
-    """Each side's median."""
-    found = {each: [] for each in sides}
-    for number in range(rounds):
-        for each in sides[:: 1 if number % 2 else -1]:
-            found[each].append(measure(each, number))
-    return list(map(median, found.values()))
-
-
-def _beside(what, figures, unit, target, is_met):
-    ours, *theirs = figures
-    if not theirs:
-        return Comparison(what, f"{ours:.2f}{unit}", "", "")
-    ratio = ours / theirs[0]
-    baseline = f"the other checkout, {theirs[0]:.2f}{unit}"
-    return Row(what, f"{ours:.2f}{unit}", baseline, f"{ratio - 1:+.1%}", target, is_met(ratio))
 
 
 def _settle(sides):
@@ -65,10 +46,10 @@ def resume(router, other, sizes=(4000, 8000), rounds=5):
             return timed(talks[each].take_turn)
 
         what = f"First token after a swap, {talks[router].sizes[0]:,} tokens"
-        return what, afresh[0], _in_turn(measured, rounds, after_a_swap)
+        return what, afresh[0], in_turn(measured, rounds, after_a_swap)
 
     what, _, seconds = measure(sizes[0], sides)
-    yield _beside(what, seconds, " s", "no later", lambda ratio: ratio <= 1)
+    yield beside(what, seconds, " s", "no later", lambda ratio: ratio <= 1)
     what, afresh, (ours,) = measure(sizes[1], sides[:1])
     baseline, sooner = f"reading afresh, {afresh:.1f} s", afresh / ours
     yield Row(what, f"{ours:.2f} s", baseline, f"{sooner:.1f} times sooner", "at least 50", sooner >= 50)
@@ -95,8 +76,8 @@ def throughput(router, other, rounds=5, burst_size=32):
                     time.perf_counter() - began
                 )
 
-        rates = _in_turn(sides, rounds, rate)
-        yield _beside(f"Tokens a second, {name}", rates, "", "at most 5% fewer", lambda ratio: ratio >= 1 - MARGIN)
+        rates = in_turn(sides, rounds, rate)
+        yield beside(f"Tokens a second, {name}", rates, "", "at most 5% fewer", lambda ratio: ratio >= 1 - MARGIN)
 
 
 def first_answer(router, other, rounds=11):
@@ -109,9 +90,9 @@ def first_answer(router, other, rounds=11):
         _settle(sides)
         return timed(one_token, each.client, "chat")
 
-    _in_turn(sides, 1, cold)  # a model's very first load also fills the system's caches
-    seconds = _in_turn(sides, rounds, cold)
-    yield _beside("A cold model's first token", seconds, " s", "at most 5% later", lambda ratio: ratio <= 1 + MARGIN)
+    in_turn(sides, 1, cold)  # a model's very first load also fills the system's caches
+    seconds = in_turn(sides, rounds, cold)
+    yield beside("A cold model's first token", seconds, " s", "at most 5% later", lambda ratio: ratio <= 1 + MARGIN)
 
 
 def peak(router, other, burst_size=32, long_prompts=4):

@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from tests.support.router import wait_for
 
@@ -62,3 +63,21 @@ def timed(work, *args):
     began = time.perf_counter()
     work(*args)
     return time.perf_counter() - began
+
+
+def in_turn(sides, rounds, measure):
+    """Each side's median."""
+    found = {each: [] for each in sides}
+    for number in range(rounds):
+        for each in sides[:: 1 if number % 2 else -1]:
+            found[each].append(measure(each, number))
+    return list(map(median, found.values()))
+
+
+def beside(what, figures, unit, target, is_met):
+    ours, *theirs = figures
+    if not theirs:
+        return Comparison(what, f"{ours:.2f}{unit}", "", "")
+    ratio = ours / theirs[0]
+    baseline = f"the other checkout, {theirs[0]:.2f}{unit}"
+    return Row(what, f"{ours:.2f}{unit}", baseline, f"{ratio - 1:+.1%}", target, is_met(ratio))

@@ -11,7 +11,7 @@ from statistics import median
 
 import psutil
 
-from tests.bench.common import HERE, Comparison, Row, quick_command, server
+from tests.bench.common import HERE, Comparison, Row, beside, in_turn, quick_command, server
 from tests.bench.raw_client import chunk_delays, p99, small_requests
 from tests.support.hub import Hub, fake_model
 from tests.support.models import SMOLLM, snapshot
@@ -55,6 +55,20 @@ def request_cpu(router, other, rounds=3 * ROUNDS):
                 ratio = median(mine / its for mine, its in zip(ours, theirs, strict=True))
                 figures = f"{median(ours):.0f} µs", f"{name}, {median(theirs):.0f} µs", f"{ratio:.2f} times"
                 yield Comparison(f"Router CPU per small request, {who}", *figures)
+
+
+def stream_cpu(router, other, rounds=3 * ROUNDS):
+    """For each chunk of 200 streams, with the reading of their `usage` and their lines in the log."""
+    sides = [each.start(models=QUICK) for each in (router, other) if each]
+
+    def microseconds(each):
+        each.ask("quick").raise_for_status()
+        before = cpu_seconds(each.process)
+        count = len(chunk_delays(each.port, 200, 4, per_second=50))
+        return (cpu_seconds(each.process) - before) / count * 1e6
+
+    figures = in_turn(sides, rounds, lambda each, _: microseconds(each))
+    yield beside("Router CPU per chunk", figures, " µs", "at most 5% more", lambda ratio: ratio <= 1.05)
 
 
 def stream_delay(router, rounds=ROUNDS):

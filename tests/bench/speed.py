@@ -38,6 +38,7 @@ BENCHMARKS = {
         swap_speed.command_swaps,
         conversation_speed.after_swap,
         proxy_speed.request_cpu,
+        proxy_speed.stream_cpu,
         inference_speed.tokens,
         dialect_speed.dialects,
         proxy_speed.stream_delay,
