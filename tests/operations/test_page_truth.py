@@ -171,7 +171,7 @@ def test_the_queue_and_the_trial_say_why_low_work_is_held(page, router, threads)
     router.ask("a")
     say(page, "b", "Hello")
     for place in (page.locator("#queue"), answers(page)):
-        expect(place).to_contain_text(re.compile(r"'a' is kept \d+ s more for the work of a higher priority"))
+        expect(place).to_contain_text(re.compile(r"'a' is kept [\d.]+ s more for the work of a higher priority"))
 
 
 def test_the_force_dialog_and_a_silent_router_are_told_of_only_while_true(page, router):

@@ -90,10 +90,11 @@ def test_logs_need_an_admin_key_and_a_real_model(started):
     assert [get("/api/status", headers=each).json()["admin"] for each in (WATCHER, None)] == [False, True]
 
 
-def test_a_stream_ends_when_a_reload_withdraws_its_key(started):
+def test_a_stream_ends_when_a_reload_withdraws_or_limits_its_key(started):
     with events(started, WATCHER) as watching, events(started, logs="a") as reading, events(started) as demoted:
         started.write(**started.registry | {"api_keys": ["admin"], "admin_keys": ["new"]})
         started.process.send_signal(signal.SIGHUP)
-        for stream in (watching, reading):
+        for stream in (watching, reading, demoted):
             assert {name for name, _ in stream} <= {"status"}
-        wait_for(lambda: not take(demoted, "status")[0]["admin"])
+    with events(started) as demoted:
+        assert not take(demoted, "status")[0]["admin"]

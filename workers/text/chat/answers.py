@@ -68,7 +68,7 @@ class Completion:
             prompt_tokens=usage["prompt_tokens"],
             cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
             generated_tokens=usage["completion_tokens"],
-            generation_seconds=time.monotonic() - (self._first_token_at or time.monotonic()),
+            generation_seconds=time.monotonic() - self._first_token_at if self._first_token_at else 0.0,
         )
 
     async def whole(self) -> Answer:
