@@ -3,6 +3,7 @@
 `tests/e2e/test_budget_inside.py` has the same on real models, as the operating system sees it.
 """
 
+import gc
 import threading
 
 import mlx.core as mx
@@ -216,3 +217,26 @@ def test_a_long_prompt_does_not_pad_the_short_ones_beside_it(wide, peaks):
             answers = [rig.ask(prompt(3, seed), 12) for seed in range(3)] + [rig.ask(prompt(700), 4)]
         assert all(answer.tokens for answer in answers)
         assert max(peaks[1:]) - before_bytes < 4 * 700 * 64 * 1024
+
+
+@pytest.mark.parametrize("kind", ["chat", "vlm"])
+@pytest.mark.parametrize("shape", ["plain", "sliding", "recurrent"])
+def test_a_worker_that_never_rests_frees_each_requests_state_without_pythons_collector(
+    checkpoint, seeing, monkeypatch, kind, shape
+):
+    def after_a_burst(seed):
+        with rig.paused():
+            answers = [rig.ask(prompt(300) + prompt(20, 3 * seed + each)) for each in (1, 2, 3)]
+        assert all(answer.tokens for answer in answers)
+        rig.save()
+        return mx.get_active_memory()
+
+    with Rig(checkpoint(shape), kind) as rig:
+        after_a_burst(0), gc.collect()
+        monkeypatch.setattr(gc, "collect", lambda: 0)
+        gc.disable()
+        try:
+            first_bytes, *_, last_bytes = [after_a_burst(seed) for seed in range(1, 5)]
+        finally:
+            gc.enable()
+    assert last_bytes <= first_bytes + 50_000  # one request's state is 650,000

@@ -96,11 +96,7 @@ class Layout:
         places = iter(zip(self._is_cut, self._is_unused, strict=True))
 
         def rebuild(example: Any) -> Any:
-            part = copy.copy(example)
-            if hasattr(example, "caches"):
-                part.caches = type(example.caches)(map(rebuild, example.caches))
-                return part
-            is_cut, is_unused = next(places)
+            part, (is_cut, is_unused) = copy.copy(example), next(places)
             if not is_cut:
                 return _rebuild(next(outlines), whole)
             if not is_unused:
@@ -108,9 +104,21 @@ class Layout:
                 part.offset = tokens
             return part
 
-        layers = list(map(rebuild, self._examples[is_quantized]))
+        layers = _map_parts(rebuild, self._examples[is_quantized])
         model_layers.evaluate(layers)
         return layers
+
+
+def _map_parts(change: Callable[[Any], Any], layers: Iterable[Any]) -> list[Any]:
+    """A closure that called itself instead would be a cycle, and would hold its arrays until Python next collects."""
+    changed = []
+    for layer in layers:
+        if hasattr(layer, "caches"):
+            changed.append(copy.copy(layer))
+            changed[-1].caches = type(layer.caches)(_map_parts(change, layer.caches))
+        else:
+            changed.append(change(layer))
+    return changed
 
 
 def _is_cuttable(part: Any) -> bool:
@@ -120,17 +128,18 @@ def _is_cuttable(part: Any) -> bool:
 
 def _hollow(layers: Iterable[Any], is_cut: Iterator[bool]) -> list[Any]:
     """The layers without their arrays. One that was never computed would keep all the weights behind it alive."""
-    hollow = list(map(copy.copy, layers))
-    for index, part in enumerate(hollow):
-        if hasattr(part, "caches"):
-            part.caches = type(part.caches)(_hollow(part.caches, is_cut))
-        elif not next(is_cut):
-            hollow[index] = None
-        elif part.keys is not None:
+
+    def empty(whole: Any) -> Any:
+        if not next(is_cut):
+            return None
+        part = copy.copy(whole)
+        if part.keys is not None:
             part.keys, part.values = tree_map(lambda _: None, (part.keys, part.values))
             if hasattr(part, "_cached_state"):  # TurboQuant's note of its latest slices
                 part._cached_state, part._cached_state_offset = None, -1
-    return hollow
+        return part
+
+    return _map_parts(empty, layers)
 
 
 def _as_numpy(array: Any) -> NDArray[Any]:
