@@ -5,16 +5,22 @@ import dataclasses
 import json
 import logging
 import logging.handlers
+import math
 import os
 import queue
 import re
 import select
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
 LINES_BUFFERED = 5000
+# Waking the thread costs more than a line does, so at this rate it gathers lines between its writes.
+BUSY_LINES_A_SECOND = 200
+BUSY_PAUSE_SECONDS = 0.02
 FILE_BYTES = 10 * 10**6
 OLDER_FILES = 2
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
@@ -23,10 +29,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 class _TextFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         source = f"[{record.__dict__['model']}] " if "model" in record.__dict__ else ""
-        time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         # Only a record's first line starts at the margin, so no text in one can pass for another.
         text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], super().format(record)).replace("\n", "\n    ")
-        return f"{time} {record.levelname:<7} {source}{text}"
+        return f"{when} {record.levelname:<7} {source}{text}"
 
 
 class _JsonFormat(logging.Formatter):
@@ -49,25 +55,30 @@ class _NoWireBytes(logging.Filter):
         return type(error).__module__ != "aiohttp.http_exceptions"
 
 
-def _to_stderr(line: str) -> None:
+def _to_stderr(lines: list[str]) -> None:
     # Not through sys.stderr, whose lock a blocked write would hold against the interpreter's exit.
-    data = (line + "\n").encode(errors="replace")
+    data = ("\n".join(lines) + "\n").encode(errors="replace")
     with contextlib.suppress(OSError):
         while data:
             select.select([], [2], [])
             data = data[os.write(2, data) :]
 
 
-def to_file(path: Path) -> Callable[[str], None]:
+def to_file(path: Path) -> Callable[[list[str]], None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     file = logging.handlers.RotatingFileHandler(path, "a", FILE_BYTES, OLDER_FILES, "utf-8", errors="replace")
-    return lambda line: file.emit(logging.makeLogRecord({"msg": line}))
+
+    def write(lines: list[str]) -> None:
+        for line in lines:
+            file.emit(logging.makeLogRecord({"msg": line}))
+
+    return write
 
 
 class BackgroundHandler(logging.Handler):
-    def __init__(self, write_line: Callable[[str], None]) -> None:
+    def __init__(self, write_lines: Callable[[list[str]], None]) -> None:
         super().__init__()
-        self._write_line = write_line
+        self._write_lines = write_lines
         self._lines: queue.Queue[str | None] = queue.Queue(LINES_BUFFERED)
         self._dropped = 0
         self._writer = threading.Thread(target=self._write, name="log", daemon=True)
@@ -95,8 +106,16 @@ class BackgroundHandler(logging.Handler):
         super().close()
 
     def _write(self) -> None:
-        while (line := self._lines.get()) is not None:
-            self._write_line(line)
+        written_at = deque([-math.inf], maxlen=BUSY_LINES_A_SECOND)
+        while True:
+            taken = [self._lines.get() for _ in range(max(1, self._lines.qsize()))]
+            if lines := [line for line in taken if line is not None]:
+                self._write_lines(lines)
+            if None in taken:
+                return
+            written_at.extend([time.monotonic()] * len(lines))
+            if written_at[-1] - written_at[0] < 1:
+                time.sleep(BUSY_PAUSE_SECONDS)
 
 
 def configure(level: str, as_json: bool, file: Path | None = None) -> None:
