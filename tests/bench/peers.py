@@ -20,6 +20,7 @@ from tests.support.router import free_port, wait_for
 from tests.support.worker import OPENBLAS
 
 CONTEXT_TOKENS = 8192
+CLOSE = {"Connection": "close"}  # llama.cpp's router may drop a kept connection just as it is used again
 _CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
 
 
@@ -45,7 +46,9 @@ def _serving(command, port, env):
     ):
         try:
             wait_for(lambda: is_listening(port))
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
+            with httpx.Client(
+                base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False, headers=CLOSE
+            ) as client:
                 yield client
         finally:
             process.terminate()
