@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import aiohttp
@@ -69,7 +70,7 @@ class Client:
         """The answer is a stream of this form, which is to show life from now on."""
         self.close()
         loop = asyncio.get_running_loop()
-        self._stream, self._written_at = stream, loop.time()
+        self._stream, self._written_at = stream, time.monotonic()
         self._pulse = loop.call_later(SILENCE_SECONDS, self._start_pulse)  # most streams end before they need a task
 
     async def write(self, data: bytes = b"") -> None:
@@ -171,7 +172,7 @@ class Client:
     async def _write(self, data: bytes) -> None:
         """The data is with the transport before this first pauses, so two tasks' events never mix."""
         assert self._response is not None
-        self._written_at = _now()
+        self._written_at = time.monotonic()
         await self._response.write(data)
 
     @property
@@ -185,10 +186,10 @@ class Client:
     async def _show_life(self) -> None:
         with contextlib.suppress(ConnectionError):
             while self._stream and (transport := self.http.transport):
-                if (left_seconds := self._written_at + SILENCE_SECONDS - _now()) > 0:
+                if (left_seconds := self._written_at + SILENCE_SECONDS - time.monotonic()) > 0:
                     await asyncio.sleep(left_seconds)
                     continue
-                self._written_at = _now()
+                self._written_at = time.monotonic()
                 if self._is_between_events and not transport.get_write_buffer_size():  # else it has bytes to read
                     await self.write()
                     await self.write(self._stream.sign_of_life())
@@ -241,7 +242,3 @@ async def raise_refusal(answer: Answer) -> None:
 
 def _media_type(answer: Answer) -> str:
     return answer.headers.get("Content-Type", "").partition(";")[0].strip().lower()
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()
