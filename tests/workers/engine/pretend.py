@@ -102,6 +102,7 @@ class Worker:
         self.most_bytes = self.charge_bytes = WEIGHTS_BYTES + most_tokens * TOKEN_BYTES
         self.jobs, self.events, self.steps = Jobs(), {}, []
         self.now, self.make_way_since, self.is_coming, self.has_weights = 0.0, math.inf, False, True
+        self.hidden_bytes = 0  # what each running job holds beyond every estimate, as malloc and MLX make it
         self.start_afresh()
 
     def start_afresh(self):
@@ -135,10 +136,12 @@ class Worker:
     @property
     def held_bytes(self):
         places = (*((job,) for job in self.jobs.reading), *self.jobs.batches)
-        return WEIGHTS_BYTES * self.has_weights + self.cache.size_bytes + sum(map(self.model.held_bytes, places))
+        state_bytes = sum(map(self.model.held_bytes, places)) + self.hidden_bytes * len(self.jobs.running)
+        return WEIGHTS_BYTES * self.has_weights + self.cache.size_bytes + state_bytes
 
     def plan(self):
         room = planner.Room(
+            charge_bytes=self.charge_bytes,
             free_bytes=self.charge_bytes - self.held_bytes,
             cached_bytes=self.cache.size_bytes,
             most_bytes=self.most_bytes - WEIGHTS_BYTES,
@@ -185,11 +188,10 @@ class Worker:
                 jobs.split(leaving)
             case planner.Release(leaving):
                 for job in leaving:
-                    if job.is_cancelled:
-                        job.close()
-                    job.trail.origin.is_worth_saving |= not job.is_over
-                    self._keep(job, job.position, blocks=True, checkpoint=True)
-                    jobs.release(job)
+                    self._release(job)
+            case planner.SetAside(job, needed_bytes):
+                job.needed_bytes = needed_bytes
+                self._release(job)
             case planner.Shed(size_bytes, spared):
                 self.cache.shed(size_bytes, spared)
             case planner.HandBack(job):
@@ -211,6 +213,13 @@ class Worker:
             job.shared_tokens = 0 if takes else match.tokens
             assert job.layers == hashes(seed(job.order.key), job.tokens[: match.tokens])
         self.jobs.start(job, self.now)
+
+    def _release(self, job):
+        if job.is_cancelled:
+            job.close()
+        job.trail.origin.is_worth_saving |= not job.is_over
+        self._keep(job, job.position, blocks=True, checkpoint=True)
+        self.jobs.release(job)
 
     def _take_in(self, job, stop):
         assert self.has_weights

@@ -33,10 +33,16 @@ def shared(first, second):
 
 
 class Engine(RuleBasedStateMachine):
-    @initialize(is_recurrent=st.booleans(), has_store=st.booleans(), most_tokens=st.sampled_from([400, 1500, 10**6]))
-    def begin(self, is_recurrent, has_store, most_tokens):
+    @initialize(
+        is_recurrent=st.booleans(),
+        has_store=st.booleans(),
+        most_tokens=st.sampled_from([400, 1500, 10**6]),
+        hidden_tokens=st.sampled_from([0, 0, 60]),
+    )
+    def begin(self, is_recurrent, has_store, most_tokens, hidden_tokens=0):
         self.store = Path(tempfile.mkdtemp())
         self.worker = Worker(is_recurrent, self.store / "model" if has_store else None, most_tokens)
+        self.worker.hidden_bytes = hidden_tokens * TOKEN_BYTES
         self.has_lost_nothing = True
         self.promised = {}
 
@@ -88,7 +94,7 @@ class Engine(RuleBasedStateMachine):
         waiting = [job for job in worker.jobs.waiting if not job.is_admitted]
         if isinstance(worker.step(), planner.Answer):
             worker.cache.write_ahead()
-        assert worker.held_bytes <= max(before_bytes, worker.charge_bytes) + OVERHEAD_BYTES
+        assert worker.held_bytes <= max(before_bytes, worker.charge_bytes) + OVERHEAD_BYTES + worker.hidden_bytes
         for job in (each for each in waiting if each.is_admitted):
             peers = [each for each in worker.events if each is not job and each.order.key == job.order.key]
             assert job.cached_tokens <= max((shared(job.tokens, each.tokens) for each in peers), default=0)
@@ -173,7 +179,7 @@ class Engine(RuleBasedStateMachine):
             if isinstance(lasts[0], Failed) and isinstance(lasts[0].error, HandedBack):
                 assert len(events) == 1
             else:
-                room_bytes = self.worker.most_bytes - WEIGHTS_BYTES
+                room_bytes = self.worker.most_bytes - WEIGHTS_BYTES - self.worker.hidden_bytes
                 assert self.worker.model.least_bytes(job, len(job.tokens)) > planner.SAFE_SHARE * room_bytes
 
 

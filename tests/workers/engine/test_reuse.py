@@ -149,19 +149,39 @@ def test_a_lower_prompt_that_has_waited_out_its_priority_keeps_a_fair_share_of_t
     assert planner.AGING_SECONDS < worker.now < planner.AGING_SECONDS + 4
 
 
+hidden = pytest.mark.parametrize("hidden_tokens", [0, 40, 150])
+
+
 @both
-def test_an_answer_makes_way_for_another_model_with_all_its_memory_and_then_goes_on(is_recurrent, tmp_path):
+@hidden
+def test_an_answer_makes_way_for_another_model_with_all_its_memory_and_then_goes_on(
+    is_recurrent, hidden_tokens, tmp_path
+):
     worker = Worker(is_recurrent, tmp_path / "model")
-    worker.charge_bytes = WEIGHTS_BYTES + 600 * TOKEN_BYTES
+    worker.charge_bytes, worker.hidden_bytes = WEIGHTS_BYTES + 600 * TOKEN_BYTES, hidden_tokens * TOKEN_BYTES
     job = worker.submit(text(100, 0), 700)
     while not isinstance(worker.step(), planner.Wait):
         pass
     worker.make_way_since = worker.now
     while worker.held_bytes:
-        worker.step()
-        worker.charge_bytes = worker.held_bytes
-    assert 400 < job.generated_tokens < 700 and not job.is_over
+        assert not isinstance(step := worker.step(), planner.Start)
+        if isinstance(step, planner.Wait):
+            worker.charge_bytes = worker.held_bytes
+    assert 300 < job.generated_tokens < 700 and not job.is_over
     worker.make_way_since, worker.charge_bytes, worker.steps = math.inf, worker.most_bytes, []
     worker.finish()
     assert worker.answer(job) == cold_answer(job.order)
-    assert next(step for step in worker.steps if isinstance(step, planner.Start)).match.tokens > 500
+    assert next(step for step in worker.steps if isinstance(step, planner.Start)).match.tokens > 400
+
+
+@both
+@hidden
+def test_an_answer_that_was_set_aside_for_another_waits_for_more_room_than_it_had(
+    is_recurrent, hidden_tokens, tmp_path
+):
+    worker = Worker(is_recurrent, tmp_path / "model", most_tokens=1500)
+    worker.hidden_bytes = hidden_tokens * TOKEN_BYTES
+    jobs = [worker.submit(text(100, seed), 900) for seed in range(2)]
+    worker.finish()
+    assert [worker.answer(job) for job in jobs] == [cold_answer(job.order) for job in jobs]
+    assert sum(isinstance(step, planner.Start) for step in worker.steps) == 3

@@ -43,6 +43,7 @@ class Charge:
             self._resting_bytes = min(self._resting_bytes, held_bytes - cached_bytes)
         self._make_way_since = min(self._make_way_since, time.monotonic()) if memory.make_way else math.inf
         return Room(
+            charge_bytes=memory.charge_bytes,
             free_bytes=memory.charge_bytes - self._held_bytes,
             cached_bytes=cached_bytes,
             most_bytes=memory.most_bytes - self._resting_bytes - self._pool_bytes,

@@ -36,6 +36,7 @@ class Job:
         self.is_alone = False  # whether it must take its steps apart from the others
         self.arrived_at = self.waiting_since = 0.0
         self.served_at = self.served_seconds = 0.0  # the end and the length of its latest step
+        self.needed_bytes = 0.0  # the room that it was last found to need, when it was set aside
 
         self.trail: Trail | None = None  # None if what it reads is of no use to another prompt
         self.position = 0  # how many of `tokens` the model has taken in

@@ -80,6 +80,7 @@ class Limits:
 class Room:
     """The worker's memory at this moment."""
 
+    charge_bytes: float
     free_bytes: float  # what the charge covers beyond what the process holds
     cached_bytes: float  # what shedding the prompt cache would add to that
     most_bytes: float  # what one job could have, if the worker got all that it can and did nothing else
@@ -142,6 +143,14 @@ class Release:
 
 
 @dataclass(frozen=True)
+class SetAside:
+    """Release a job that is short of memory, until the charge has `needed_bytes` beside the other jobs' state."""
+
+    job: Job
+    needed_bytes: float
+
+
+@dataclass(frozen=True)
 class Shed:
     size_bytes: float
     spared: Match | None = None
@@ -176,7 +185,7 @@ class Wait:
 
 
 Work = Start | Share | Embed | Read | Answer | Join | Reload
-Step = Work | Split | Release | Shed | HandBack | GiveUp | Unload | Wait
+Step = Work | Split | Release | SetAside | Shed | HandBack | GiveUp | Unload | Wait
 
 
 @dataclass(frozen=True)
@@ -228,8 +237,9 @@ class _Pass:
             grown_bytes = self._estimates.state_bytes(_width(rows), len(rows))
             self._promised_bytes += max(0, grown_bytes - self._estimates.held_bytes(rows))
         work = self._work()
-        found = self._start_next() or work or self._unblock()
-        if isinstance(found.step, HandBack | GiveUp | Release | Unload):
+        lacking_bytes = self._least_bytes - self._room.free_bytes - self._room.cached_bytes
+        found = self._start_next() or work or self._unblock(lacking_bytes)
+        if isinstance(found.step, HandBack | GiveUp | Release | SetAside | Unload):
             return found
         is_stuck = isinstance(found.step, Wait) and bool(self._short)
         waiting = len(self._running) + len(self._jobs.waiting) if is_stuck else len(self._short)
@@ -428,22 +438,37 @@ class _Pass:
 
     def _start(self, job: Job, match: Match, line: list[Job]) -> Plan | None:
         estimates, length = self._estimates, len(job.tokens)
-        size_bytes = estimates.least_bytes(job, length)
+        size_bytes, proven_bytes = estimates.least_bytes(job, length), self._proven_bytes(job)
         if not self._room.has_weights:
-            return self._need(Reload(), estimates.weights_bytes + size_bytes, line)
+            return self._need(Reload(), max(estimates.weights_bytes + size_bytes, proven_bytes), line)
         if self._running:
             # Beside others it leaves room for good steps. Many crawling together would all finish later.
             stop = min(length, EFFICIENT_STEP_TOKENS, self._limits.step_tokens)
             answers_bytes = sum(map(estimates.answer_bytes, [(job,), *self._jobs.batches]))
             steps_bytes = max(estimates.read_bytes((job,), [stop]), answers_bytes)
             size_bytes = max(size_bytes, estimates.state_bytes(length) + steps_bytes)
-        found = self._need(Start(job, match, takes=False), size_bytes, line)
+        found = self._need(Start(job, match, takes=False), max(size_bytes, proven_bytes), line)
         if found is None or isinstance(found.step, Start):
             return found
         size_bytes += self._promised_bytes - match.memory_bytes
         if size_bytes <= self._room.free_bytes:
             return Plan(Start(job, match, takes=True), size_bytes)
         return Plan(Shed(size_bytes - self._room.free_bytes, match))
+
+    def _proven_bytes(self, job: Job) -> float:
+        """What a job that was set aside has shown that it takes, while the charge still lacks that.
+
+        A running job holds a little more than its estimate. By the estimate alone it would start again at once, only to
+        be set aside again, and its memory would never reach whoever waits for it.
+        """
+        room, lacking_bytes = self._room, job.needed_bytes - self._charge_beside_others(job)
+        if lacking_bytes <= 0 or (room.is_at_most and not self._running):
+            return 0
+        return room.free_bytes + room.cached_bytes - self._promised_bytes + lacking_bytes
+
+    def _charge_beside_others(self, job: Job) -> float:
+        others = (each for each in self._running if each is not job)
+        return self._room.charge_bytes - sum(self._estimates.state_bytes(len(each.tokens)) for each in others)
 
     def _preempt(self, job: Job) -> Plan | None:
         """A lower prompt gives its memory to this one, and so does a job whose client isn't reading."""
@@ -453,18 +478,20 @@ class _Pass:
 
     # When nothing can move
 
-    def _unblock(self) -> Plan:
+    def _unblock(self, lacking_bytes: float) -> Plan:
+        """`lacking_bytes` is what the running jobs lack for their smallest steps."""
         room, running = self._room, self._running
         if not self._short or room.is_coming:
             return Plan(Wait())
+        job = max(running, key=_dispensability, default=self._short[0])
+        set_aside = Plan(SetAside(job, self._charge_beside_others(job) + lacking_bytes))
         if len(running) > 1:
-            return Plan(Release((max(running, key=_dispensability),)))
-        job = (running or self._short)[0]
+            return set_aside
         if self._estimates.least_bytes(job, len(job.tokens)) > room.most_bytes:
             return Plan(GiveUp(job, room.most_bytes))
         if room.make_way_since < math.inf:
             if running:
-                return Plan(Release((job,)))
+                return set_aside
             if room.cached_bytes:
                 return Plan(Shed(room.cached_bytes))
             if room.has_weights and self._now - max(room.make_way_since, self._jobs.moved_at) >= UNLOAD_AFTER_SECONDS:

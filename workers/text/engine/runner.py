@@ -64,6 +64,9 @@ class Runner:
                 self._split(jobs)
             case planner.Release(jobs):
                 self.release(jobs)
+            case planner.SetAside(job, needed_bytes):
+                job.needed_bytes = needed_bytes
+                self.release((job,))
             case planner.Shed(size_bytes, spared):
                 self.shed(size_bytes, spared)
             case planner.HandBack(job):
