@@ -106,7 +106,7 @@ def test_two_answers_that_outgrow_the_budget_together_both_get_all_their_tokens(
 
     def ask(name):
         body = {"model": name, "prompt": "Go", "max_tokens": 700, "ignore_eos": True, "temperature": 0}
-        return router.client.post("/v1/completions", json=body, timeout=600).raise_for_status().json()
+        return router.client.post("/v1/completions", json=body, timeout=300).raise_for_status().json()
 
     with Peak(*pids) as peak:
         together = list(threads.map(ask, entries))
