@@ -22,6 +22,7 @@ from typing import Protocol, TypeVar
 from router.calls.body import Body, Spool
 from router.calls.caller import Caller
 from router.calls.records import Record, Records
+from router.calls.tries import HANDED_BACK_PAUSE_SECONDS, Tries
 from router.config import Model
 from router.errors import CLIENT_LEFT, ApiError
 from router.journal import Happening, Report, Usage, Used, What
@@ -29,16 +30,12 @@ from router.models.names import Target
 from router.pool.endpoint import NotConnected
 from router.pool.lease import Lease
 from router.pool.pool import Pool
-from router.units import format_duration
 
 Reached = TypeVar("Reached", covariant=True)
 
 SOCKET_OPENED = 101
-MOST_WORKERS_TRIED = 3
 # A full listen queue refuses a connection just as a dead server does, so one refusal proves nothing.
 RECONNECT_PAUSES_SECONDS = (0.02, 0.1, 0.4)
-# One worker may go on handing a request back for a moment after its drain has been called off.
-HANDED_BACK_PAUSES_SECONDS = (0.05, 0.05, 0.1, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)
 
 
 class Sendable(Protocol[Reached]):
@@ -143,6 +140,7 @@ class Call:
         self.adapter: Path | None = None  # the folder of the target's
         self._bodies: list[Body] = []
         self._was_sent = False
+        self._ahead: list[Call] = []  # the earlier calls that were open when it was last handed back
         self._leases: list[Lease] = []  # the last of each request that it has opened
 
     def __enter__(self) -> "Call":
@@ -162,6 +160,7 @@ class Call:
         if self.lease and self.lease.worker:
             self.lease.worker.catch_up()  # it told its usage before its answer's end, but on another socket
         del self._calls.open[self.serial]
+        self._ahead.clear()
         self._calls.records.add(self._record(), self.caller.key_id)
         if self._is_socket:
             self.lease = None  # how long a socket stays open says nothing of speed
@@ -212,7 +211,7 @@ class Call:
 
         A request is queued again only if no worker has begun it.
         """
-        tries, waited_seconds, earlier = None, 0.0, self._leases
+        tries, waited_seconds, earlier = Tries(), 0.0, self._leases
         while True:
             self._resolve()
             request.check(self)
@@ -223,14 +222,14 @@ class Call:
             try:
                 async with lease, AsyncExitStack() as held:
                     del self._calls.waiting[lease]
-                    reached = await self._send(request, lease, held)
+                    reached = await self._send(request, lease, held, tries)
                     has_begun = True
                     yield reached
                 return
             except HandedBack:
-                await (tries := tries or _Tries()).pause_after_hand_back(lease)
+                await asyncio.sleep(HANDED_BACK_PAUSE_SECONDS)
             except ApiError as error:
-                if has_begun or not self._is_worth_another_try(lease, error, tries := tries or _Tries()):
+                if has_begun or not self._is_worth_another_try(lease, error, tries):
                     error.message = self.caller.censor(error.message, self.registry.names)
                     error.server_timing = lease.server_timing()
                     raise
@@ -280,7 +279,7 @@ class Call:
             error.message = self.caller.censor(error.message, self.registry.names)
             raise
 
-    async def _send(self, request: Sendable[Reached], lease: Lease, held: AsyncExitStack) -> Reached:
+    async def _send(self, request: Sendable[Reached], lease: Lease, held: AsyncExitStack, tries: Tries) -> Reached:
         if self.has_moved(lease):
             raise _Moved(self.name)
         self._resolve()
@@ -291,37 +290,23 @@ class Call:
             unreached = _Unreached(lease, error)
             self.pool.report_unreachable(lease, unreached.message)
             raise unreached from error
+        except HandedBack:
+            self._note_hand_back(lease, tries)
+            raise
 
-    def _is_worth_another_try(self, lease: Lease, error: ApiError, tries: "_Tries") -> bool:
+    def _note_hand_back(self, lease: Lease, tries: Tries) -> None:
+        open_calls, model = self._calls.open, lease.model
+        if any(call.serial not in open_calls and call.status < 400 for call in self._ahead):
+            tries.note_headway()
+        self._ahead = [call for call in open_calls.values() if call.serial < self.serial]
+        lost_worker = lease.worker.id if lease.worker and self.pool.view.is_leaving_for_good(model.name) else None
+        tries.note_hand_back(model.name, lost_worker, model.entry.queue_timeout, lease.now())
+
+    def _is_worth_another_try(self, lease: Lease, error: ApiError, tries: Tries) -> bool:
         if isinstance(error, _Unreached):
-            return lease.worker is not None and tries.may_follow(lease)  # a `url` model has no worker to replace
+            # A `url` model has no worker to replace.
+            return lease.worker is not None and tries.may_follow(lease.worker.id)
         return isinstance(error, _Moved) or (error.code == "model_not_found" and self.has_moved(lease))
-
-
-class _Tries:
-    """The workers that didn't take a request. It may be the reason that they are replaced, so only a few get it."""
-
-    def __init__(self) -> None:
-        self._workers: set[int] = set()
-        self._pauses = iter(HANDED_BACK_PAUSES_SECONDS)
-        self._first_at: float | None = None
-
-    def may_follow(self, lease: Lease) -> bool:
-        assert lease.worker
-        self._workers.add(lease.worker.id)
-        return len(self._workers) < MOST_WORKERS_TRIED
-
-    async def pause_after_hand_back(self, lease: Lease) -> None:
-        """Raises ApiError if that was the last try."""
-        name, timeout = lease.model.name, lease.model.entry.queue_timeout
-        self._first_at = self._first_at or lease.now()
-        if lease.now() - self._first_at >= timeout:
-            message = f"Waited {format_duration(timeout)} (queue_timeout) for {name!r}: it is short of memory."
-            raise ApiError(503, "queue_timeout", message) from None
-        if not (self.may_follow(lease) and (pause := next(self._pauses, None))):
-            problem = f"{name!r} had no memory for this request, however often it was tried."
-            raise ApiError(503, "handed_back", f"{problem} Send less at once, or raise memory_budget.") from None
-        await asyncio.sleep(pause)
 
 
 async def connect(lease: Lease, attempt: Callable[[], Awaitable[Reached]]) -> Reached:

@@ -63,6 +63,11 @@ class View:
         files = self._registry.located.get(model.name)
         return (files.kind if files else None) or model.entry.kind or self._remotes.kind(model)
 
+    def is_leaving_for_good(self, name: str) -> bool:
+        """Whether its worker is to end whatever room there is, as after a fault or an unload."""
+        model = self._table.models.get(name)
+        return bool(model and model.worker and model.worker.is_leaving_for_good)
+
     def worker_of(self, name: str) -> int | None:
         record = self._table.models.get(name)
         return record.worker.id if record and record.worker else None

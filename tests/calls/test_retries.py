@@ -1,6 +1,7 @@
 """When a request is queued again, and when it must not be."""
 
 import json
+import time
 from concurrent import futures
 
 import pytest
@@ -52,11 +53,6 @@ def test_queue_timeout_bounds_all_of_a_requests_tries_together(router):
     assert error_of(answer) == (503, "queue_timeout")
 
 
-def test_a_request_that_one_worker_keeps_handing_back_is_refused_in_the_end(router):
-    answer = router.client.post(CHAT, json={"model": "scripted"}, headers=script(HANDED_BACK))
-    assert error_of(answer) == (503, "handed_back")
-
-
 def test_a_request_that_costs_each_worker_its_life_is_given_to_three_at_most(router, threads, tmp_path):
     steps = script({"count": str(tries := tmp_path / "tries")}, {"take": str(gate := tmp_path / "gate")}, HANDED_BACK)
     answer = threads.submit(router.client.post, CHAT, json={"model": "scripted"}, headers=steps)
@@ -67,6 +63,50 @@ def test_a_request_that_costs_each_worker_its_life_is_given_to_three_at_most(rou
         gate.touch()
         wait_for(lambda: not gate.exists())
     assert (error_of(answer.result()), tries.read_text()) == ((503, "handed_back"), "xxx")
+
+
+def test_workers_that_only_make_room_for_another_model_may_all_hand_a_request_back(router, threads, tmp_path):
+    steps = script(
+        {"count": str(tries := tmp_path / "tries")},
+        {"take": str(gate := tmp_path / "gate")},
+        {"unless": str(tmp_path / "room"), "send": HANDED_BACK},
+        {"echo": 1},
+    )
+    answer, pids = threads.submit(router.client.post, CHAT, json={"model": "scripted"}, headers=steps), set()
+    for number in 1, 2, 3:
+        wait_for(lambda: tries.exists() and len(tries.read_text()) == number)  # noqa: B023
+        pids.add(router.model("scripted")["pid"])
+        other = threads.submit(router.ask, "busy")
+        router.wait_until("scripted", state="draining")
+        gate.touch()
+        other.result().raise_for_status()
+    (tmp_path / "room").touch()
+    gate.touch()
+    assert (answer.result().status_code, len(pids)) == (200, 3)
+
+
+@pytest.mark.parametrize(("earlier_status", "status"), [(200, 200), (500, 503)])
+def test_queue_timeout_starts_over_when_an_earlier_request_is_answered(
+    router, threads, tmp_path, earlier_status, status
+):
+    def send(name, *steps):
+        steps = script({"count": str(began := tmp_path / f"{name} began")}, {"take": str(tmp_path / name)}, *steps)
+        answer = threads.submit(router.client.post, CHAT, json={"model": "impatient"}, headers=steps)
+        wait_for(began.exists)
+        return answer
+
+    earlier = send("earlier", f"HTTP/1.1 {earlier_status} Done\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+    answer = send("later", {"unless": str(tmp_path / "room"), "send": HANDED_BACK}, {"echo": 1})
+    (tmp_path / "later").touch()
+    wait_for(lambda: (tmp_path / "later began").read_text() == "xx")
+    (tmp_path / "earlier").touch()
+    earlier.result()
+    time.sleep(3)  # its queue_timeout
+    (tmp_path / "later").touch()
+    wait_for(lambda: answer.done() or (tmp_path / "later began").read_text() == "xxx")
+    (tmp_path / "room").touch()
+    (tmp_path / "later").touch()
+    assert answer.result().status_code == status
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT", "DELETE", "POST"])
