@@ -160,8 +160,11 @@ class Worker:
         raise AssertionError(f"it never finishes: {self.steps[-5:]}")
 
     def step(self):
+        return self.run(self.plan().step)
+
+    def run(self, step):
         jobs, since = self.jobs, self.now
-        self.steps.append(step := self.plan().step)
+        self.steps.append(step)
         self.now += STEP_SECONDS
         match step:
             case planner.Start(job, match, takes):

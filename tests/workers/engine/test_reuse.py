@@ -164,7 +164,8 @@ def test_an_answer_makes_way_for_another_model_with_all_its_memory_and_then_goes
         pass
     worker.make_way_since = worker.now
     while worker.held_bytes:
-        assert not isinstance(step := worker.step(), planner.Start)
+        step = worker.step()
+        assert not isinstance(step, planner.Start)
         if isinstance(step, planner.Wait):
             worker.charge_bytes = worker.held_bytes
     assert 300 < job.generated_tokens < 700 and not job.is_over
