@@ -38,7 +38,7 @@ def test_an_unload_cancels_a_wish(router):
 
 def test_a_wished_start_that_hangs_can_be_unloaded(router):
     wish(router, "hung")
-    pid = router.wait_until("hung", state="loading")["pid"]
+    pid = router.wait_for_pid("hung")
     assert router.unload("hung").status_code == 204
     assert not is_running(pid) and router.model("hung")["state"] == "unloaded"
 

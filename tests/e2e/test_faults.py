@@ -78,7 +78,7 @@ def test_a_start_that_outlasts_load_timeout_is_stopped_and_delays_no_other_model
     slow = router.standin("slow", "--start-seconds", 600, load_timeout=8, memory="100MB")
     router.start(models={"slow": slow, "b": router.standin("b")})
     waiter = threads.submit(router.ask, "slow")
-    pid = router.wait_until("slow", state="loading")["pid"]
+    pid = router.wait_for_pid("slow")
     assert router.ask("b").status_code == 200
     assert not waiter.done()
     assert (waiter.result().status_code, "load_timeout" in message(waiter.result())) == (502, True)

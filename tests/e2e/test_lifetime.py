@@ -147,7 +147,7 @@ def test_an_endless_stream_from_a_stubborn_worker_is_cut_with_an_error(router, s
 def test_a_second_ctrl_c_during_a_load_does_not_wait_for_it(router, threads):
     router.start(shutdown_timeout=600, models={"a": router.standin("a", "--start-seconds", 600)})
     waiter = threads.submit(router.ask, "a")
-    pid = router.wait_until("a", state="loading")["pid"]
+    pid = router.wait_for_pid("a")
     router.process.send_signal(signal.SIGINT)
     wait_for(lambda: "shutting down once 0 running and 1 queued requests have ended" in router.log)
     router.process.send_signal(signal.SIGINT)

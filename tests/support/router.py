@@ -153,6 +153,10 @@ class Router:
         """Wait until the model's status has these values, and return it."""
         return wait_for(lambda: (model := self.model(name)) and expected.items() <= model.items() and model)
 
+    def wait_for_pid(self, name):
+        """A model is `loading` a moment before its process exists."""
+        return wait_for(lambda: self.model(name)["pid"])
+
     def wait_for_spare(self):
         return wait_for(lambda: next((spare for spare in self.status()["spares"] if spare["warmed"]), None), 120, 0.1)
 
