@@ -72,7 +72,7 @@ def test_after_kill_9_no_mlx_worker_or_spare_is_left(router, threads, state):
     if state == "busy":
         threads.submit(router.ask, "chat", messages=[{"role": "user", "content": "Tell a long story. " * 50}])
         router.wait_until("chat", in_flight=1)
-    kill_and_expect_nothing_left(router, also=[router.model("chat")["pid"]])
+    kill_and_expect_nothing_left(router, also=[router.wait_for_pid("chat")])
 
 
 def test_a_guard_that_is_killed_is_replaced(router):
