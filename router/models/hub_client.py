@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from router.models import gguf, sketch
-from router.models.hub_listing import Order, authorization, explaining, list_files
+from router.models.hub_listing import Order, authorization, explaining, list_files, retried
 from router.models.sources import hub
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ def _resume(api: "HfApi", repo_id: str, commit: str, name: str, moved_to: Callab
     if not _parts(repo_id):
         return
     url = hf_hub_url(repo_id, name, revision=commit, endpoint=api.endpoint)
-    file = api.get_hf_file_metadata(url=url)
+    file = retried(lambda: api.get_hf_file_metadata(url=url))
     if not (file.etag and file.size and _SHA256.fullmatch(file.etag)):
         return
     blob = hub.repo_folder(repo_id) / "blobs" / file.etag

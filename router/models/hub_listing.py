@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from router.config import Model
 from router.models import llama_cpp, quants
@@ -16,6 +17,8 @@ from workers.contract import adapters
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
+T = TypeVar("T")
+
 NO_SUCH_MODEL = "the hub has no such model. Check the name, or set HF_TOKEN if it is private"
 MOST_FILES = 5000
 ANSWER_SECONDS = 30
@@ -23,6 +26,7 @@ _SMALL = (".json", ".jsonl", ".txt", ".model", ".tiktoken", ".jinja", ".yaml", "
 _CARD = "README.md"  # it names a speech model's languages, and the licence
 _OTHER_RUNTIMES = {"onnx", "openvino", "original", "coreml", "gguf"}
 _PARALLEL_QUESTIONS = 8
+_RETRY_PAUSES_SECONDS = (0.1, 1.0)
 
 
 class DownloadFailed(Exception):
@@ -106,8 +110,9 @@ def list_files(api: "HfApi", order: Order) -> Listing:
 
     def size_of(name: str) -> int:
         url = hf_hub_url(order.repo_id, name, revision=info.sha, endpoint=api.endpoint)
-        size_bytes = listed[name]
-        return (api.get_hf_file_metadata(url=url).size or 0) if size_bytes is None else size_bytes  # as on a mirror
+        if (size_bytes := listed[name]) is not None:
+            return size_bytes
+        return retried(lambda: api.get_hf_file_metadata(url=url)).size or 0  # a mirror may list no sizes
 
     with ThreadPoolExecutor(_PARALLEL_QUESTIONS) as threads:
         sizes = dict(zip(names, threads.map(size_of, names), strict=True))
@@ -124,6 +129,21 @@ def list_files(api: "HfApi", order: Order) -> Listing:
         parameter_count=int(header.get("total") or 0),
         template=str(header.get("chat_template") or ""),
     )
+
+
+def retried(ask: Callable[[], T]) -> T:
+    """For one of many questions to a hub that has answered before, so that one broken connection doesn't end them all.
+
+    The client's own retry won't do here: it closes the connections of the other threads.
+    """
+    for pause_seconds in _RETRY_PAUSES_SECONDS:
+        try:
+            return ask()
+        except Exception as error:
+            if type(error).__name__ not in ("ConnectError", "ReadError", "RemoteProtocolError"):
+                raise
+        time.sleep(pause_seconds)
+    return ask()
 
 
 def _check_names(names: list[str]) -> None:

@@ -13,7 +13,16 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from router.models import kind
-from router.models.hub_listing import DownloadFailed, Gated, Listing, Order, authorization, explaining, list_files
+from router.models.hub_listing import (
+    DownloadFailed,
+    Gated,
+    Listing,
+    Order,
+    authorization,
+    explaining,
+    list_files,
+    retried,
+)
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -90,6 +99,9 @@ class _Sketch:
         return start + self._read(name, len(start), end - len(start)) if end <= self._listing.sizes[name] else start
 
     def _read(self, name: str, start: int, size_bytes: int) -> bytes:
+        return retried(partial(self._read_once, name, start, size_bytes))
+
+    def _read_once(self, name: str, start: int, size_bytes: int) -> bytes:
         from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
 
         if (size_bytes := min(size_bytes, self._listing.sizes[name] - start)) <= 0:

@@ -64,6 +64,14 @@ def test_the_licence_and_the_tool_format_are_read_from_a_models_own_files(cli, e
     assert (facts["license"], facts["tool_format"]) == ("mit", "qwen3_coder")
 
 
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_broken_connection_among_the_questions_about_a_models_files_is_made_again(cli, env, hub, method):
+    hub.publish("some/model", fake_model())
+    hub.lists_sizes, hub.hang_ups[method, "config.json"] = False, 2
+    assert shown(cli, "some/model", env=env)["kind"] == "chat"
+    assert hub.hang_ups.total() == 0
+
+
 def test_a_gated_model_shows_what_the_hub_tells_anyone_as_text(cli, env, hub):
     hub.publish("acme/gated", fake_model())
     hub.gated["acme/gated"], hub.about["acme/gated"] = "its-token", {"cardData": {"license": "own\x1b[2J"}}

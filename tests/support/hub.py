@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -26,6 +27,7 @@ class Hub:
         self.refusal = None  # the status and headers with which every request is refused
         self.peeked_bytes = 0  # sent for requests that ask for a stretch of a file, which aren't among `requests`
         self.broken = set()  # names of files that can't be had
+        self.hang_ups = Counter()  # how often to hang up on a request, by its method and file
         self.lists_sizes = True
         self.sends_ranges = True
         self.holding = threading.Event()
@@ -114,6 +116,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(401, "GatedRepo")
         if file not in files:
             return self._refuse(404, "EntryNotFound")
+        if hub.hang_ups[self.command, file] > 0:
+            hub.hang_ups[self.command, file] -= 1
+            return None
         if stretch:
             data = files[file][0][int(stretch[1]) : int(stretch[2]) + 1] if hub.sends_ranges else files[file][0]
             hub.peeked_bytes += len(data)
