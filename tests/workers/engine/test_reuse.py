@@ -168,11 +168,11 @@ def test_an_answer_makes_way_for_another_model_with_all_its_memory_and_then_goes
         assert not isinstance(step, planner.Start)
         if isinstance(step, planner.Wait):
             worker.charge_bytes = worker.held_bytes
-    assert 300 < job.generated_tokens < 700 and not job.is_over
+    assert 400 - hidden_tokens < job.generated_tokens < 700 and not job.is_over
     worker.make_way_since, worker.charge_bytes, worker.steps = math.inf, worker.most_bytes, []
     worker.finish()
     assert worker.answer(job) == cold_answer(job.order)
-    assert next(step for step in worker.steps if isinstance(step, planner.Start)).match.tokens > 400
+    assert next(step for step in worker.steps if isinstance(step, planner.Start)).match.tokens > 500 - hidden_tokens
 
 
 @both
